@@ -123,7 +123,7 @@ def _verdict(draft: Draft, rivals: Sequence[Rival]) -> str:
     yours = draft.schedule()
     sentences += [f"This is exactly {schedule_title(s.name)}." for s, _ in rivals if s == yours][:1]
     if standings["slower than"] and all(action.kind != "I" for action in draft.spans):
-        sentences.append("The fastest split each backward into I + W.")
+        sentences.append("The fastest ones split each backward into I + W.")
     return " ".join([*sentences, "Yours is in .schedule, for pipe.step or pv.simulate."])
 
 

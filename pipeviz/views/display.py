@@ -16,14 +16,14 @@ from pipeviz.views.scene import pack_scene
 from pipeviz.views.timeline import timeline_drawing
 from pipeviz.views.understudy import static_image
 
-MAX_EVENTS = 300_000  # beyond this, nobody should wait for an explorer that they did not ask for
+_MAX_EVENTS = 300_000  # beyond this, nobody should wait for an explorer that they did not ask for
 
 
 def mimebundle(trace: Trace) -> dict[str, Any]:
     """A trace as text, and as the explorer if anything was recorded."""
     if not trace.runs:
         return {"text/plain": repr(trace)}
-    if len(trace.run.events) > MAX_EVENTS:
+    if len(trace.run.events) > _MAX_EVENTS:
         hint = "<div>This run is very large: pv.explore(trace) opens it, after a wait.</div>"
         return {"text/plain": repr(trace), "text/html": static_image(still(trace, "clock")) + hint}
     traits = {"_scene": pack_scene(trace), **opening_traits(trace, "clock")}

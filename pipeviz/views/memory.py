@@ -22,7 +22,7 @@ from pipeviz.views.timeline.lanes import Lanes, lane_names
 _NAMES = {
     "checkpoint_inputs": "checkpoint inputs",
     "activations": "saved activations",
-    "skips": "skips",
+    "skips": "skips and their gradients",
     "in_transit": "in transit",
     "in_flight": "micro-batches in flight",
 }
@@ -38,7 +38,7 @@ def plot_memory(trace: Trace, axis: str = "clock", *, theme: str = "light") -> P
 
 
 def memory_drawing(
-    trace: Trace, axis: str = "clock", width: float | None = None, heading: bool = True
+    trace: Trace, axis: str = "clock", width: float = WIDTH, heading: bool = True
 ) -> Drawing:
     """The memory picture's shapes: one panel per rank, all on one scale."""
     run = run_of(trace, "plot_memory")
@@ -49,7 +49,7 @@ def memory_drawing(
     summary, curves = trace.summary(axis), memory_curves(run, tasks)
     in_bytes, unit = curves[0].unit == "bytes", summary.axis.unit
     highest = max(curves, key=lambda curve: curve.peak)
-    page = page_for(run, width or WIDTH, "Memory", f"peak {_amount(highest)}", heading)
+    page = page_for(run, width, "Memory", f"peak {_amount(highest)}", heading)
 
     height, lane, gap = _measures(run.ranks, in_bytes)
     top = page.y + RULER
@@ -76,8 +76,7 @@ def memory_drawing(
             )
 
     kinds = [kind for kind in _NAMES if any(any(c.levels.get(kind, ())) for c in curves)]
-    names = _NAMES | {"skips": "skips and their gradients"}
-    keys = [fill_key(_fill(kind), names[kind]) for kind in kinds]
+    keys = [fill_key(_fill(kind), _NAMES[kind]) for kind in kinds]
     if in_bytes:
         keys.append(fill_key("parameters", "parameters"))
     keys.append(Key([_peak_dot(0, 0)], "peak"))

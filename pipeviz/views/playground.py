@@ -65,9 +65,11 @@ class _Setting(NamedTuple):
         ]
 
     def named(self) -> Schedule:
+        """The schedule at this size."""
         return Schedule.named(self.schedule, self.ranks, self.microbatches)
 
     def simulated(self) -> Trace:
+        """A run with these costs, shared out over the schedule's stages."""
         held = default_stages_per_rank(self.schedule)
         parts = [stage // held for stage in range(self.ranks * held)]
         shares = [(self.slowdown if part == self.slow_stage else 1) / held for part in parts]
@@ -77,6 +79,7 @@ class _Setting(NamedTuple):
         return simulate(self.named(), costs, self.checkpoint)
 
     def remarks(self) -> list[str]:
+        """What to say where the schedule's stages are not those of the controls."""
         if default_stages_per_rank(self.schedule) == 1:
             return []
         title, slow = schedule_title(self.schedule), self.slow_stage

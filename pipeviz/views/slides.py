@@ -18,8 +18,8 @@ from pipeviz.views.drawing.theme import theme_named
 from pipeviz.views.graph import graph_drawing
 from pipeviz.views.timeline import Span, timeline_drawing
 
-MAX_SLIDES = 1000
-MAX_FRAMES = 60  # a longer run's GIF skips clocks evenly
+_MAX_SLIDES = 1000
+_MAX_FRAMES = 60  # a longer run's GIF skips clocks evenly
 _CAPTIONED_RANKS = 8
 _WIDEST_GRAPH = 1200
 _GRAPH_TASKS = 64
@@ -60,10 +60,10 @@ class Slides:
 
     def save(self, folder: Path, theme: str) -> list[Path]:
         """Write one SVG per clock, and then the whole run, under names that sort in order."""
-        if len(self._times) > MAX_SLIDES:
+        if len(self._times) > _MAX_SLIDES:
             raise ValueError(
                 f"this run would make {len(self._times):,} slides, and the limit is "
-                f"{MAX_SLIDES:,}; choose a span of it with window=(start, end)"
+                f"{_MAX_SLIDES:,}; choose a span of it with window=(start, end)"
             )
         clocked = counts_clocks(self._tasks, self._unit)
         paths = []
@@ -80,7 +80,7 @@ class Slides:
 
         from pipeviz.views.drawing.artists import animation_frame
 
-        times = self._times[:: ceil(len(self._times) / MAX_FRAMES) or 1]
+        times = self._times[:: ceil(len(self._times) / _MAX_FRAMES) or 1]
 
         def frame(time: float) -> Image.Image:
             picture = animation_frame(self.at(time), theme_named(theme), _GIF_SCALE)

@@ -129,7 +129,7 @@ def test_a_cell_output_is_small_and_repeats_exactly():
 
 
 def test_a_huge_run_at_the_end_of_a_cell_is_only_a_picture(monkeypatch):
-    monkeypatch.setattr("pipeviz.views.display.MAX_EVENTS", 4)
+    monkeypatch.setattr("pipeviz.views.display._MAX_EVENTS", 4)
     html = simulated()._repr_mimebundle_()["text/html"]
     assert "<img" in html and "pv.explore(trace)" in html and "<script" not in html
 
@@ -153,7 +153,7 @@ def test_slides_are_one_svg_per_clock_of_one_size(tmp_path):
 
 
 def test_too_many_slides_ask_for_a_window(tmp_path, monkeypatch):
-    monkeypatch.setattr(slides, "MAX_SLIDES", 5)
+    monkeypatch.setattr(slides, "_MAX_SLIDES", 5)
     explorer = pv.explore(simulated())
     with pytest.raises(ValueError, match="window="):
         explorer.save_slides(tmp_path)
@@ -171,7 +171,7 @@ def test_a_picture_shows_the_cursor_s_time(tmp_path):
 def test_a_gif_has_a_frame_per_clock_unless_those_are_too_many(
     tmp_path, monkeypatch, limit, frames
 ):
-    monkeypatch.setattr(slides, "MAX_FRAMES", limit)
+    monkeypatch.setattr(slides, "_MAX_FRAMES", limit)
     with Image.open(pv.explore(simulated(2, 1)).save(tmp_path / "run.gif", theme="dark")) as gif:
         assert (gif.format, gif.n_frames, gif.info["loop"]) == ("GIF", frames, 0)
         assert max(gif.convert("RGB").getpixel((0, 0))) < 40

@@ -282,7 +282,7 @@ def test_names_stay_text_in_every_detail_and_in_dot(tmp_path):
     ],
 )
 def test_a_graphviz_that_hangs_or_only_complains_is_an_error(monkeypatch, script, message):
-    monkeypatch.setattr(layout_process, "TIME_LIMIT", 0.2 if "sleep" in script else 60)
+    monkeypatch.setattr(layout_process, "_TIME_LIMIT", 0.2 if "sleep" in script else 60)
     monkeypatch.setattr(layout_process, "_commands", lambda: [[sys.executable, "-c", script]])
     with pytest.raises(ValueError, match=message):
         plot_graph(recordings.handmade(), "ops").svg()

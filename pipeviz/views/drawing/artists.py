@@ -26,7 +26,7 @@ from pipeviz.views.drawing.shapes import DASHES, Box, Drawing, Path, Point, Shap
 from pipeviz.views.drawing.theme import FONTS, PATTERNS, Theme
 
 PIXELS_PER_INCH = 96
-POINTS_PER_PIXEL = 72 / PIXELS_PER_INCH
+_POINTS_PER_PIXEL = 72 / PIXELS_PER_INCH
 HATCHES = {"stripes": "////", "squares": "++", "dots": "...", "bars": "||||"}
 _ALIGNMENTS = {"start": "left", "middle": "center", "end": "right"}
 
@@ -113,7 +113,7 @@ def draw(ax: Axes, shapes: Sequence[Shape], theme: Theme, transform: Transform) 
                 color=theme[text.fill],
                 alpha=text.opacity,
                 family=families,
-                size=text.size * narrowing * POINTS_PER_PIXEL,
+                size=text.size * narrowing * _POINTS_PER_PIXEL,
                 weight="bold" if text.bold else "normal",
                 ha=_ALIGNMENTS[text.anchor],
                 va="baseline",
@@ -156,7 +156,7 @@ def _collections(
         outlines,
         facecolors="none" if patterned else fills,
         edgecolors=colours(shape.stroke for shape in shapes),
-        linewidths=[shape.weight * POINTS_PER_PIXEL if shape.stroke else 0 for shape in shapes],
+        linewidths=[shape.weight * _POINTS_PER_PIXEL if shape.stroke else 0 for shape in shapes],
         linestyles=[_line_style(shape) for shape in shapes],
         capstyle="round",
         joinstyle="round",

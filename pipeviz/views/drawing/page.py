@@ -14,7 +14,7 @@ from pipeviz.views.drawing.shapes import Box, Drawing, Shape, Text, TimeScale
 
 MARGIN = 16
 WIDTH = 900  # a notebook's column
-SWATCH = 22  # the width of a legend's sample
+_SWATCH = 22  # the width of a legend's sample
 
 
 class Key(NamedTuple):
@@ -61,12 +61,12 @@ class Page:
         """The keys side by side, on as many lines as they need."""
         x: float = MARGIN
         for sample, label in keys:
-            label = shortened(label, self.width - 2 * MARGIN - SWATCH - 5, 12)
-            width = SWATCH + 5 + text_width(label, 12)
+            label = shortened(label, self.width - 2 * MARGIN - _SWATCH - 5, 12)
+            width = _SWATCH + 5 + text_width(label, 12)
             if x + width > self.width - MARGIN:
                 x, self.y = MARGIN, self.y + 20
-            self.shapes += moved(sample, x + SWATCH / 2, self.y + 8)
-            self.shapes.append(Text(x + SWATCH + 5, self.y + 8, label))
+            self.shapes += moved(sample, x + _SWATCH / 2, self.y + 8)
+            self.shapes.append(Text(x + _SWATCH + 5, self.y + 8, label))
             x += width + 14
         if x > MARGIN:
             self.y += 22

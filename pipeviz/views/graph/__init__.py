@@ -32,12 +32,7 @@ def plot_graph(
     microbatch: Choice = None,
     theme: str = "light",
 ) -> Picture:
-    """Draw the autograd graph, with `detail` "tasks", "plumbing" or "ops".
-
-    The default is "tasks" for a pipeline, "plumbing" for recorded hand-made code, and "ops" for a
-    tensor from outside a pipeline. `stage` and `microbatch` each choose one number or several.
-    The picture also saves as ".dot", with every chosen node.
-    """
+    """Draw a trace's autograd graph. `pv.plot_graph` describes the arguments."""
     run = run_of(trace, "plot_graph")
     return _GraphPicture(run, _detail(run, detail), window_on(run, stage, microbatch), theme)
 

@@ -13,7 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-TIME_LIMIT = 30  # seconds
+_TIME_LIMIT = 30  # seconds
 
 
 def run_graphviz(sources: Sequence[str]) -> list[dict[str, Any]]:
@@ -25,12 +25,12 @@ def run_graphviz(sources: Sequence[str]) -> list[dict[str, Any]]:
                 command,
                 input="\n".join(sources).encode(),
                 capture_output=True,
-                timeout=TIME_LIMIT,
+                timeout=_TIME_LIMIT,
                 check=False,
             )
         except subprocess.TimeoutExpired:
             raise ValueError(
-                f"Graphviz did not lay out this graph within {TIME_LIMIT} s; choose a part with "
+                f"Graphviz did not lay out this graph within {_TIME_LIMIT} s; choose a part with "
                 'stage= and microbatch=, use detail="plumbing", or save it as .dot'
             ) from None
         answers = _documents(done.stdout.decode(errors="replace"))

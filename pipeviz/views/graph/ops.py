@@ -17,17 +17,17 @@ from pipeviz.views.graph.style import edge_shapes, forward_task, node_tip
 from pipeviz.views.graph.window import Window, forward_of
 from pipeviz.views.looks import LOOKS
 
-MAX_NODES = 4000
+_MAX_NODES = 4000
 _NAME, _DETAIL, _LINE, _WIDEST = 11, 10, 13, 260
 
 
 def ops_blocks(graph: Graph, windows: Sequence[Window]) -> list[Block]:
     """One block for each window, all from one run of Graphviz."""
     for window in windows:
-        if len(window.nodes) > MAX_NODES:
+        if len(window.nodes) > _MAX_NODES:
             raise ValueError(
                 f"{len(window.nodes):,} nodes are too many to read in one picture (the limit is "
-                f"{MAX_NODES:,}); choose a part with stage= and microbatch=, use "
+                f"{_MAX_NODES:,}); choose a part with stage= and microbatch=, use "
                 'detail="plumbing", or save it as .dot'
             )
     layouts = run_graphviz([_outline(window) for window in windows])

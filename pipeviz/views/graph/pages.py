@@ -19,7 +19,7 @@ from pipeviz.views.graph.window import Window, cell_of
 from pipeviz.views.looks import look_keys
 from pipeviz.views.marks import FAILURE_KEY, mark_keys
 
-MAX_TASKS = {"tasks": 2048, "plumbing": 512}
+_MAX_TASKS = {"tasks": 2048, "plumbing": 512}
 _NARROWEST, _NAMES = 560, 100
 _DIRECTION = "Arrows follow the forward pass; gradients flow against them."
 _PIECES = (
@@ -72,10 +72,10 @@ def _block_page(run: Run, window: Window, block: Block, heading: bool) -> Drawin
 def _grid_page(
     run: Run, detail: str, window: Window, tasks: list[Contents], heading: bool, narrow: bool
 ) -> Drawing:
-    if len(tasks) > MAX_TASKS[detail]:
+    if len(tasks) > _MAX_TASKS[detail]:
         raise ValueError(
             f"{len(tasks):,} tasks are too many to read in detail={detail!r} (the limit is "
-            f"{MAX_TASKS[detail]:,}); choose a part, such as stage=range(4), microbatch=range(8), "
+            f"{_MAX_TASKS[detail]:,}); choose a part, such as stage=range(4), microbatch=range(8), "
             "or save the whole as .dot"
         )
     every_link = links_in(window)

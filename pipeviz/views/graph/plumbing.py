@@ -17,7 +17,7 @@ from pipeviz.views.graph.style import edge_shapes, node_tip
 from pipeviz.views.looks import LOOKS
 from pipeviz.views.marks import MARK, failure_mark, mark, meaning
 
-MAX_BOXES = 400  # in one task, or in code without a pipeline
+_MAX_BOXES = 400  # in one task, or in code without a pipeline
 _HEIGHT, _PITCH, _TEXT, _MAIN_WIDTH = 20, 36, 11, 74
 _SIDINGS = ("recompute", "portal_blue", "portal_copy", "portal_orange")
 _NAMES = {"portal_blue": "Blue", "portal_copy": "Copy", "portal_orange": "Orange"}
@@ -55,10 +55,10 @@ class _Folded:
     ) -> None:
         self._graph, self._edges, self._task = graph, edges, task
         groups = fold(nodes, edges, one_task=task is not None)
-        if len(groups) > MAX_BOXES:
+        if len(groups) > _MAX_BOXES:
             raise ValueError(
                 f"this graph folds into {len(groups):,} boxes, too many to read (the limit is "
-                f"{MAX_BOXES}); save it as .dot, or draw a smaller part of the computation"
+                f"{_MAX_BOXES}); save it as .dot, or draw a smaller part of the computation"
             )
         self._phony_leaves = {
             source for source, _, kind in edges if kind == "phony" and nodes[source].kind == "leaf"

@@ -38,7 +38,7 @@ def plot_portals(
 def portals_drawing(
     trace: Trace,
     axis: str = "clock",
-    width: float | None = None,
+    width: float = WIDTH,
     heading: bool = True,
     microbatch: Choice = None,
 ) -> Drawing:
@@ -51,7 +51,7 @@ def portals_drawing(
     if not journeys and not others:
         return notice(f"Portals · {run_title(run)}", _why_none(run))
 
-    page = page_for(run, width or WIDTH, "Portals", heading=heading)
+    page = page_for(run, width, "Portals", heading=heading)
     shown = _shown(journeys, microbatch)
     scale = _add_skips(page, trace, axis, shown) if shown else None
     for place, (number, events) in enumerate(list(others.items())[:_ROWS], 1):

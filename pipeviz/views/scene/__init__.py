@@ -69,9 +69,8 @@ def _describe_pass(trace: Trace) -> dict[str, Any]:
     playback, sentences, facts = Playback(run), Table(), Table()
     one_axis = run.source == "simulated" or not trace.tasks()
     events = event_columns(playback, sentences, facts)
-    axes = {}
-    for axis in ["clock"] if one_axis else AXES:
-        axes[axis] = axis_columns(trace, axis, playback, sentences)
+    offered = ["clock"] if one_axis else AXES
+    axes = {axis: axis_columns(trace, axis, playback, sentences) for axis in offered}
     return {
         "title": run_title(run),
         "subtitle": run_subtitle(run),

@@ -1,6 +1,6 @@
 // Draws the board that Python sends, and sends clicks back. It knows no rule of the game.
 
-import { button, fill, h, setPressed, widgetRoot } from "./dom.js";
+import { button, fill, group, h, setPressed, widgetRoot } from "./dom.js";
 
 const colours = (role) => `--fill:var(--pv-${role});--text:var(--pv-on_${role});`;
 const percent = (clock, board) => `${(100 * clock) / board.clocks}%`;
@@ -92,8 +92,8 @@ export function render({ model, el }) {
         {},
         [undo, hint, restart],
         h("span.pv-end", {}, "backward"),
-        h("span.pv-group", { role: "group", "aria-label": "backward" }, whole, split),
-        h("label", {}, "memory cap ", cap),
+        group("backward", whole, split),
+        h("label.pv-row", {}, "memory cap", cap),
       ),
       [lanes, message, choices],
     ),

@@ -1,7 +1,8 @@
 // Links a drawing that has a time axis (memory, portals) to the cursor and the selection.
 
-import { svgElement } from "./paint.js";
+import { svgElement } from "./dom.js";
 
+/** Takes the drawing's time scale. Returns a function that brings the drawing up to date. */
 export function liveChart(state, svg, { start, end, left, right, top, bottom }) {
   const { run } = state;
   const x = (time) =>
@@ -11,9 +12,10 @@ export function liveChart(state, svg, { start, end, left, right, top, bottom }) 
   const [veil, chosen, cursor] = ["pv-veil", "pv-chosen", "pv-cursor"].map(strip);
   // Titles must stay readable where the veil passes over them.
   svg.append(...svg.querySelectorAll("text:not([data-task], [data-portal])"));
-  const parts = [...svg.querySelectorAll("[data-task]")].map((shape) => {
-    return { shape, microbatch: Number(shape.dataset.task.split(/\D/)[1]) };
-  });
+  const parts = [...svg.querySelectorAll("[data-task]")].map((shape) => ({
+    shape,
+    microbatch: Number(shape.dataset.task.split(/\D/)[1]),
+  }));
 
   function place(rect, from, width) {
     rect.setAttribute("x", from);
@@ -41,6 +43,5 @@ export function liveChart(state, svg, { start, end, left, right, top, bottom }) 
       shape.classList.toggle("pv-selected", own);
       shape.classList.toggle("pv-aside", follow !== null && microbatch !== follow);
     }
-    return null;
   };
 }

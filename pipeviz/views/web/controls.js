@@ -9,6 +9,7 @@ const MAX_CHOICES = 4096; // in the list of micro-batches to follow
 
 const option = (value, label) => h("option", { value }, label);
 
+/** The run's name, its main figures, and its failure if it has one. */
 export function heading(state) {
   const element = h("div.pv-heading");
   const show = whenChanged(({ pass, axis }) =>
@@ -124,8 +125,10 @@ export function options(state, save) {
     group("zoom the timeline", zoomOut, fit, zoomIn),
     button("save SVG", "Save the timeline as it looks now", save, "save the timeline as SVG"),
   ];
+  const element = h("div.pv-row", {}, pass, axisGroup, forTasks);
 
   const showPass = whenChanged(({ index, microbatches, axes: known, rankNames }) => {
+    element.hidden = passCount < 2 && !rankNames.length;
     pass.value = index;
     pass.hidden = passCount < 2;
     axisGroup.hidden = !known.measured;
@@ -142,5 +145,5 @@ export function options(state, save) {
     setPressed(critical, state.critical);
     follow.value = state.follow ?? "";
   });
-  return h("div.pv-row", {}, pass, axisGroup, forTasks);
+  return element;
 }

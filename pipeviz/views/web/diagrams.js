@@ -1,8 +1,7 @@
 // The card under the timeline: it shows one view at a time, at a size that can be read.
 
-import { button, fill, group, h, onResize, setPressed } from "./dom.js";
+import { button, fill, group, h, onResize, setPressed, uniqueId } from "./dom.js";
 import { downloadSvg, selfContained } from "./download.js";
-import { uniqueId } from "./paint.js";
 import { whenChanged } from "./state.js";
 import { GRAPH_VIEWS, OTHER_VIEWS, contentsOf, offeredViews, openTask } from "./views.js";
 
@@ -34,6 +33,7 @@ function bringIntoSight(shape, viewport) {
   viewport.scrollBy(distance("left", "right"), distance("top", "bottom"));
 }
 
+/** The card, with its tabs and tools. */
 export function diagrams(state) {
   let [shown, svg, update, zoom] = [null, null, null, null];
   const viewport = h("div.pv-viewport");

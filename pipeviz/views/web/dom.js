@@ -12,6 +12,19 @@ export function h(selector, attributes = {}, ...children) {
   return fill(element, ...children);
 }
 
+/** An SVG element. Null attributes are left out, and numbers are rounded. */
+export function svgElement(tag, attributes, ...children) {
+  const element = document.createElementNS("http://www.w3.org/2000/svg", tag);
+  for (const [name, value] of Object.entries(attributes)) {
+    if (value == null) continue;
+    element.setAttribute(name, typeof value === "number" ? +value.toFixed(2) : value);
+  }
+  return fill(element, ...children);
+}
+
+/** An id that no other widget on the page has. */
+export const uniqueId = () => `pv-${Math.random().toString(36).slice(2)}`;
+
 /** Replace an element's children. */
 export function fill(element, ...children) {
   const present = children.flat(Infinity).filter((child) => child || child === 0);
@@ -30,6 +43,7 @@ export function group(label, ...buttons) {
   return h("div.pv-group", { role: "group", "aria-label": label }, buttons);
 }
 
+/** Show a button as switched on or off. */
 export function setPressed(toggle, pressed) {
   toggle.setAttribute("aria-pressed", String(pressed));
 }

@@ -4,6 +4,7 @@ import { h } from "./dom.js";
 
 const LOOKS = ["fill", "stroke", "stroke-width", "stroke-dasharray", "opacity"];
 
+/** Offer an `<svg>` element to the user as `<name>.svg`. */
 export function downloadSvg(svg, name) {
   const file = new Blob([new XMLSerializer().serializeToString(svg)], { type: "image/svg+xml" });
   const href = URL.createObjectURL(file);

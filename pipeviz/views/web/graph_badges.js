@@ -1,6 +1,6 @@
 // A badge beside each portal that is in use: its lives, or ∇ while it holds a gradient.
 
-import { svgElement } from "./paint.js";
+import { svgElement } from "./dom.js";
 import { whenChanged } from "./state.js";
 
 const SIZE = 16;

@@ -1,6 +1,7 @@
 // Puts plain shapes (as in views/drawing/shapes.py) on a canvas, or into an SVG element.
 
-const SVG = "http://www.w3.org/2000/svg";
+import { svgElement, uniqueId } from "./dom.js";
+
 const TILE = 8;
 const DASH = [4, 4];
 const BASELINE = 0.35; // from the middle of a line of text, in font sizes
@@ -9,6 +10,7 @@ export const box = (x, y, width, height, more) => ({ type: "box", x, y, width, h
 export const path = (points, more) => ({ type: "path", points, ...more });
 export const text = (x, y, words, more) => ({ type: "text", x, y, text: words, ...more });
 
+/** The same shapes, further right and down. */
 export function moved(shapes, dx, dy) {
   return shapes.map((shape) =>
     shape.points
@@ -82,19 +84,6 @@ export function paintCanvas(canvas, width, height, shapes, palette) {
     }
   }
 }
-
-export function svgElement(tag, attributes, ...children) {
-  const element = document.createElementNS(SVG, tag);
-  for (const [name, value] of Object.entries(attributes)) {
-    if (value != null)
-      element.setAttribute(name, typeof value === "number" ? +value.toFixed(2) : value);
-  }
-  element.append(...children);
-  return element;
-}
-
-/** An id that no other widget on the page has. */
-export const uniqueId = () => `pv-${Math.random().toString(36).slice(2)}`;
 
 /** An `<svg>` that shows `shapes`, in fixed colours. */
 export function paintSvg(width, height, shapes, palette) {

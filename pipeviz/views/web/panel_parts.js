@@ -9,11 +9,13 @@ export function link(state, subject, words) {
   return h("button.pv-link", { type: "button", onclick: () => state.select(subject) }, words);
 }
 
+/** "F5 on stage 2", as a link. */
 export function taskLink(state, task) {
   const { run } = state;
   return link(state, { event: task }, `${run.label(task)} on stage ${run.events.stage[task]}`);
 }
 
+/** Links to several tasks: "A, B and C". */
 export function taskList(state, tasks) {
   const before = (index) => index > 0 && (index < tasks.length - 1 ? ", " : " and ");
   return tasks.map((task, index) => [before(index), taskLink(state, task)]);

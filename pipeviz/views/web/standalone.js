@@ -1,15 +1,12 @@
 // Runs a widget without a kernel, on a small stand-in for the widget's model.
 
+/** Only the widget itself changes these values, so there is nobody to tell or to listen to. */
 function localModel(values) {
-  const listeners = new Map();
   return {
     get: (name) => values[name],
-    set(name, value) {
-      if (values[name] === value) return;
-      values[name] = value;
-      for (const listener of listeners.get(`change:${name}`) ?? []) listener();
-    },
-    on: (event, listener) => listeners.set(event, [...(listeners.get(event) ?? []), listener]),
+    set: (name, value) => (values[name] = value),
+    on() {},
+    off() {},
     save_changes() {},
   };
 }

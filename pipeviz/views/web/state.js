@@ -16,8 +16,11 @@ export class State {
 
   constructor(model, scene, signal) {
     Object.assign(this, { model, scene, signal, listeners: [] });
-    const reread = () => !signal.aborted && !this.writing && this.read();
-    for (const trait of TRAITS) model.on(`change:${trait}`, reread);
+    const reread = () => !this.writing && this.read();
+    for (const event of TRAITS.map((trait) => `change:${trait}`)) {
+      model.on(event, reread);
+      signal.addEventListener("abort", () => model.off(event, reread));
+    }
     this.read();
   }
 

@@ -10,6 +10,7 @@ import { Frame, backdrop, underline } from "./timeline_shapes.js";
 const DRAG = 4; // pixels that a press may move and still be a click
 const SWATCH = [22, 16];
 
+/** Returns its `element`, and a function to `save` it as SVG. */
 export function timeline(state) {
   const [still, moving] = [h("canvas"), h("canvas")];
   const stack = h("div.pv-timeline", { role: "img" }, still, moving);
