@@ -3,6 +3,7 @@
 The lessons' own solutions, and their open exercises, are tried in test_notebooks.py.
 """
 
+import json
 from itertools import combinations, pairwise, repeat
 
 import pytest
@@ -38,6 +39,10 @@ def test_an_error_in_an_answer_is_a_verdict_that_quotes_its_line():
         return microbatches / 0
 
     judged(checks.clock_cycles(broken), "ZeroDivisionError at `return microbatches / 0`")
+
+
+def test_the_quoted_line_is_the_learners_and_not_a_librarys():
+    judged(checks.clock_cycles(lambda m, p: json.loads("[")), "at `judged(checks.clock_cycles(")
 
 
 def test_a_check_leaves_the_random_stream_alone():
@@ -104,6 +109,8 @@ def test_clock_cycles(answer, expected):
     (lambda out, y, whole: mse_loss(out, y, reduction="sum") / len(whole), "should be"),
     (lambda out, y, whole: mse_loss(out, y) * len(y) / 10, "4, 3 rows"),
     (lambda out, y, whole: mse_loss(out, y).item() * len(y) / len(whole), "no gradient"),
+    (lambda out, y, whole: len(y) / len(whole), "not a fraction"),
+    (lambda out, y, whole: (out - y).square() / whole.numel(), "has shape [3, 32]"),
 )
 def test_row_share(answer, expected):
     judged(checks.row_share(answer), expected)
@@ -239,6 +246,7 @@ def test_values_of_bar(answer, expected):
     (lambda layer, foo, bar: Naive.apply(layer, foo, bar.clone()), "is 3, but should be 2"),
     (lambda layer, foo, bar: Naive.apply(layer, foo, bar - 1), "the output is 1"),
     (lambda layer, foo, bar: layer(foo, bar), "no checkpoint"),
+    (lambda layer, foo, bar: Naive.apply(lambda f, b: layer(f, b**0), foo, bar), "`bar` = 3"),
 )
 def test_mended_checkpoint(answer, expected):
     judged(checks.mended_checkpoint(answer), expected)
@@ -282,13 +290,21 @@ def wired(lives, last_term):
     return residual
 
 
+def through_a_portal(x):
+    portal = pv.Portal(x, 2)
+    return portal.orange(portal.blue())
+
+
 @cases(
     (along_the_main_lane, RIGHT),
+    (lambda x, middle: through_a_portal(x) + middle(x), "not inside the portal"),
+    (lambda x, middle: through_a_portal(middle(x)) + x, "not inside the portal"),
+    (lambda x, middle: 11 * through_a_portal(x), "not inside the portal"),
     (lambda x, middle: middle(x) + x, "did not go in at blue"),
     (wired(1, lambda portal, phony, x: portal.orange(phony)), "no life left"),
-    (wired(2, lambda portal, phony, x: portal.orange(pv.fork(x)[1])), "and then blue"),
+    (wired(2, lambda portal, phony, x: portal.orange(pv.fork(x)[1])), "[11, 11, 11]. Backward"),
     (wired(2, lambda portal, phony, x: (portal.orange(phony), x)[1]), "not used"),
-    (wired(2, lambda portal, phony, x: 0), "the output"),
+    (wired(2, lambda portal, phony, x: 0), "is 30, but should be 33."),
 )
 def test_portal(answer, expected):
     judged(checks.portal(answer), expected)
@@ -346,6 +362,8 @@ def warming_up(count):
 
 @cases(
     (lambda r, p, m: pv.Schedule.named("1f1b", p, m).rows[r], RIGHT),
+    (lambda r, p, m: iter(pv.Schedule.named("1f1b", p, m).rows[r]), RIGHT),
+    (lambda r, p, m: pv.Schedule.named("1f1b", p, 2).rows[r], "your schedule has 4 on 4 and 2"),
     (warming_up(lambda r, p, m: min(p - r, m)), "5, 4, 3, 2 micro-batches in flight"),
     (warming_up(lambda r, p, m: m), "8, 8, 8, 8 micro-batches in flight"),
     (warming_up(lambda r, p, m: max(p - r - 2, 0)), "33 are possible"),
@@ -438,8 +456,21 @@ def test_two_processes(answer, expected):
     judged(checks.two_processes(model, x, y, lambda: result), expected)
 
 
+class Remembers(nn.Tanh):
+    """Keeps a tensor of the graph, so it cannot be deep-copied."""
+
+    def __init__(self):
+        super().__init__()
+        self(torch.ones(1, requires_grad=True))
+
+    def forward(self, x):
+        self.last = x.tanh()
+        return self.last
+
+
 @cases(
     ((nn.LayerNorm(32), [1, 1], 2), RIGHT),
+    ((Remembers(), [1, 1], 2), RIGHT),
     ((nn.BatchNorm1d(32), [1, 1], 2), "Layer 1 (BatchNorm1d)"),
     ((nn.Dropout(), [1, 1], 2), "random numbers"),
     ((nn.Tanh(), [2], 2), "Nothing overlaps"),
@@ -450,3 +481,14 @@ def test_own_model(answer, expected):
     pipe = pv.GPipe(nn.Sequential(nn.Linear(32, 32), layer), balance, devices="cpu", chunks=chunks)
     judged(checks.own_model(lambda: (pipe, *models.mlp_batch(), mse_loss)), expected)
     assert all(parameter.grad is None for parameter in pipe.parameters())
+
+
+@cases(
+    (lambda pipe, x, y: pipe, "Return four things"),
+    (lambda pipe, x, y: (pipe, x, y), "Return four things"),
+    (lambda pipe, x, y: (nn.Sequential(*pipe), x, y, mse_loss), "a `pv.GPipe`"),
+    (lambda pipe, x, y: (pipe, x, y, nn.MSELoss), "Return `MSELoss()`"),
+)
+def test_own_model_says_what_to_return(answer, expected):
+    pipe = pv.GPipe(models.mlp(2), [1, 1], devices="cpu", chunks=2)
+    judged(checks.own_model(lambda: answer(pipe, *models.mlp_batch())), expected)

@@ -43,10 +43,17 @@ def _add_up(share: Share, model: nn.Module, x: Any, y: Tensor, loss_fn: Loss, ch
     expected, gradients = plain_step(model, x, y, loss_fn)
     targets = y.tensor_split(chunks)
     outputs = model(x).tensor_split(chunks)
-    total = sum(returned(share(*part, y)) for part in zip(outputs, targets, strict=True))
+    shares = [returned(share(*part, y)) for part in zip(outputs, targets, strict=True)]
+    for each in shares:
+        if not (isinstance(each, Tensor) and each.requires_grad):
+            raise Mistake(
+                "Your share has no gradient. It is a part of the loss, not a fraction: compute it "
+                "from the micro-batch's output, with no `.item()` and no `.detach()`."
+            )
+        if each.ndim:
+            raise Mistake(f"A share is one number, but yours has shape {list(each.shape)}.")
+    total = torch.stack(shares).sum()
     case = f"With micro-batches of {listed(map(len, targets))} rows"
-    if not (isinstance(total, Tensor) and total.requires_grad):
-        raise Mistake("Your share has no gradient. Keep it a tensor: no `.item()`, no `.detach()`.")
     expect_close(f"{case}, the sum of your shares", total, expected)
     total.backward()
     for name, weight in model.named_parameters():

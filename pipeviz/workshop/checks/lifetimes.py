@@ -1,6 +1,7 @@
 """Lesson 06: changing a tensor that a recompute will read, and freeing one that backward won't."""
 
 from collections.abc import Callable, Iterable
+from itertools import product
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def values_of_bar(checkpoint: Checkpoint, values: Iterable[float]) -> Verdict:
         seen.append(bar.add_(1).item())
         return foo * bar
 
-    checkpoint(layer, *_foo_and_bar()).backward()
+    checkpoint(layer, *_foo_and_bar(1, 1)).backward()
     if not isinstance(values, Iterable) or len(answers := list(values)) != len(seen):
         raise Mistake(f"The layer runs {len(seen)} times: give a list with a number for each.")
     for run, (answer, value) in enumerate(zip(answers, seen, strict=True), start=1):
@@ -55,14 +56,17 @@ def values_of_bar(checkpoint: Checkpoint, values: Iterable[float]) -> Verdict:
 )
 def mended_checkpoint(checkpoint: Checkpoint) -> Verdict:
     """`checkpoint(layer, foo, bar)` must recompute, and give the plain value and gradient."""
-    for formula, layer in _IN_PLACE_LAYERS.items():
-        _compare_with_plain(checkpoint, layer, f"For a layer that returns `{formula}`")
+    for (foo, bar), (formula, layer) in product([(1, 1), (2, 3)], _IN_PLACE_LAYERS.items()):
+        case = f"With `foo` = {foo}, `bar` = {bar} and a layer that returns `{formula}`"
+        _compare_with_plain(checkpoint, layer, *_foo_and_bar(foo, bar), case)
     return Verdict(
         "right", "Every run starts from the same `bar`, so values and gradients are the plain ones."
     )
 
 
-def _compare_with_plain(checkpoint: Checkpoint, layer: Layer, case: str) -> None:
+def _compare_with_plain(
+    checkpoint: Checkpoint, layer: Layer, foo: Tensor, bar: Tensor, case: str
+) -> None:
     runs = 0
 
     def counting(foo: Tensor, bar: Tensor) -> Tensor:
@@ -70,7 +74,6 @@ def _compare_with_plain(checkpoint: Checkpoint, layer: Layer, case: str) -> None
         runs += 1
         return layer(foo, bar)
 
-    foo, bar = _foo_and_bar()
     expected = layer(foo, bar.clone())
     (gradient,) = torch.autograd.grad(expected, foo)
     output = returned(checkpoint(counting, foo, bar))
@@ -82,8 +85,8 @@ def _compare_with_plain(checkpoint: Checkpoint, layer: Layer, case: str) -> None
         raise Mistake("The layer did not run again in backward, so this is no checkpoint.")
 
 
-def _foo_and_bar() -> tuple[Tensor, Tensor]:
-    return torch.ones((), requires_grad=True), torch.ones(())
+def _foo_and_bar(foo: float, bar: float) -> tuple[Tensor, Tensor]:
+    return torch.tensor(float(foo), requires_grad=True), torch.tensor(float(bar))
 
 
 @exercise(

@@ -15,7 +15,7 @@ _MATRIX_PRODUCTS = ("aten.addmm.default", "aten.mm.default")
 
 @exercise(
     "With checkpointing, a stage holds the activations of one micro-batch at a time, so smaller "
-    "micro-batches lower the peak. But each one more adds clocks."
+    "micro-batches lower the peak. But each one more adds clocks, each with its overhead."
 )
 def byte_cap(chunks: int, checkpoint: str) -> Verdict:
     """These settings must keep every rank under the cap, without taking too many clocks."""

@@ -20,8 +20,8 @@ Forward = Callable[[list[Callable[[Tensor], Tensor]], list[Tensor]], Any]
 
 @exercise(
     "Just before micro-batch i enters a stage, `xs[i - 1]` is what the same stage made of the "
-    "micro-batch before. Fork that, and join the phony to `xs[i]`. Both calls return a new tensor, "
-    "which must take the old one's place in `xs`."
+    "micro-batch before, if there is one. Fork that, and join the phony to `xs[i]`. Both calls "
+    "return a new tensor: put it in the old one's place in `xs`."
 )
 def backward_order(forward: Forward) -> Verdict:
     """The graph of `forward(stages, microbatches)` must order each stage from last to first."""

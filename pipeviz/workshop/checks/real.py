@@ -1,13 +1,13 @@
 """Lesson 11: a job on two processes, and a model that the learner brings."""
 
-import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 import pipeviz as pv
-from pipeviz.workshop.checks.running import Loss, expect_close, plain_step, record_backward
+from pipeviz.workshop.checks.running import Loss, expect_close, plain_step
 from pipeviz.workshop.checks.verdict import Mistake, Verdict, exercise, returned
 from pipeviz.workshop.models import gpt_loss
 
@@ -46,15 +46,22 @@ def two_processes(model: nn.Sequential, x: Any, y: Any, run_job: Callable[[], An
 )
 def own_model(build: Callable[[], tuple[pv.GPipe, Any, Any, Loss]]) -> Verdict:
     """`build()` must give a pipeline, a batch and a loss on which it equals its plain model."""
-    pipe, x, y, loss_fn = returned(build())
+    built = returned(build())
+    if not (isinstance(built, Sequence) and len(built) == 4 and isinstance(built[0], pv.GPipe)):
+        raise Mistake("Return four things: a `pv.GPipe`, a batch, its targets and a loss function.")
+    pipe, x, y, loss_fn = built
+    if isinstance(loss_fn, type):
+        raise Mistake(f"`{loss_fn.__name__}` is a class. Return `{loss_fn.__name__}()`.")
     comparison = pv.verify(pipe, x, y, loss_fn)
     if not comparison:
-        worst = next(row for row in comparison.rows if not row.ok)
+        first = next(row for row in comparison.rows if not row.ok)
         raise Mistake(
-            f"The {worst.kind} `{worst.name}` differs from the plain model's by up to "
-            f"{worst.error:.2g}. {comparison.reason or ''}"
+            f"The {first.kind} `{first.name}` differs from the plain model's by up to "
+            f"{first.error:.2g}. {comparison.reason or ''}"
         )
-    trace = record_backward(copy.deepcopy(pipe), x, y, loss_fn)
+    weights = [weight for weight in pipe.parameters() if weight.requires_grad]
+    with pv.record() as trace:  # not backward(), which would add to the learner's `.grad`
+        torch.autograd.grad(loss_fn(pipe(x), y), weights, allow_unused=True)
     if len(trace.run.stages) < 2 or trace.run.microbatches < 2:
         raise Mistake(
             "Nothing overlaps yet: use 2 or more stages, and 2 or more `chunks`.",

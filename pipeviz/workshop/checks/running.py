@@ -60,5 +60,5 @@ def listed(values: Iterable[Any]) -> str:
 
 
 def _first_values(tensor: Tensor) -> str:
-    text = listed(f"{value:.4g}" for value in tensor.flatten()[:3].tolist())
-    return text if tensor.numel() == 1 else f"[{text}, …]"
+    text = listed(f"{value:.5g}" for value in tensor.flatten()[:3].tolist())
+    return text if tensor.numel() == 1 else f"[{text}{', …' * (tensor.numel() > 3)}]"

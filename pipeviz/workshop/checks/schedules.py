@@ -29,7 +29,7 @@ Row = Callable[[int, int, int], Any]
 )
 def warm_up(row: Row) -> Verdict:
     """`row(rank, ranks, microbatches)` must be as fast as GPipe, holding ranks − rank at most."""
-    if all(str(returned(row(rank, 4, 8))[1]) == f"{rank}B0" for rank in range(4)):
+    if all(str(list(returned(row(rank, 4, 8)))[1]) == f"{rank}B0" for rank in range(4)):
         raise StillOpen("No rank has a warm-up yet. Write it, and run the cell again.")
     traces = []
     for ranks, microbatches in [(4, 8), (3, 5), (4, 2)]:
@@ -38,6 +38,7 @@ def warm_up(row: Row) -> Verdict:
             schedule = pv.Schedule([row(rank, ranks, microbatches) for rank in range(ranks)])
         except Exception as error:
             raise Mistake(f"{size}, your schedule {describe_error(error)}") from None
+        _expect_size(schedule, ranks, ranks, microbatches)
         clocks = 3 * (microbatches + ranks - 1)
         peaks = [min(ranks - rank, microbatches) for rank in range(ranks)]
         traces.append(_run_within(schedule, clocks, peaks, size))
@@ -52,7 +53,7 @@ def filled_bubble(rows: Any) -> Verdict:
     """A schedule, or its rows, must do 4 stages × 8 micro-batches in 27 clocks, holding 4."""
     if not isinstance(rows, pv.Schedule):
         rows = pv.Schedule([returned(row) for row in rows])
-    _expect_size(rows, stages=4)
+    _expect_size(rows, stages=4, ranks=4, microbatches=8)
     return _passed(_run_within(rows, 27, [4] * 4, "On real tensors"))
 
 
@@ -66,7 +67,7 @@ def two_stages_per_rank(schedule: Any) -> Verdict:
         schedule = pv.Schedule.named(schedule, ranks=4, microbatches=8)
     elif not isinstance(schedule, pv.Schedule):
         schedule = pv.Schedule(schedule)
-    _expect_size(schedule, stages=8)
+    _expect_size(schedule, stages=8, ranks=4, microbatches=8)
     first, *_, last = schedule.rank_of_stage
     if first != last:
         raise Mistake(
@@ -77,11 +78,11 @@ def two_stages_per_rank(schedule: Any) -> Verdict:
     return _passed(_run_within(schedule, 51, [8] * 4, "On real tensors"))
 
 
-def _expect_size(schedule: pv.Schedule, stages: int) -> None:
-    if (schedule.stages, schedule.ranks, schedule.microbatches) != (stages, 4, 8):
+def _expect_size(schedule: pv.Schedule, stages: int, ranks: int, microbatches: int) -> None:
+    if (schedule.stages, schedule.ranks, schedule.microbatches) != (stages, ranks, microbatches):
         raise Mistake(
-            f"The exercise has {stages} stages on 4 ranks and 8 micro-batches; your schedule has "
-            f"{schedule.stages} on {schedule.ranks} and {schedule.microbatches}."
+            f"The exercise has {stages} stages on {ranks} ranks and {microbatches} micro-batches; "
+            f"your schedule has {schedule.stages} on {schedule.ranks} and {schedule.microbatches}."
         )
 
 

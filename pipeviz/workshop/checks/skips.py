@@ -29,13 +29,24 @@ from pipeviz.workshop.checks.verdict import (
 def portal(function: Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]) -> Verdict:
     """`function(x, middle)` must give `middle(x) + x`, the second `x` by way of a portal."""
     x = torch.tensor([1.0, 2.0, 3.0], requires_grad=True)
+    before_middle: set[str] = set()
+
+    def middle(main: Tensor) -> Tensor:
+        before_middle.update(event.kind for event in trace.events)
+        return main * 10
+
     with pv.record() as trace:
-        output = returned(function(x, lambda main: main * 10))
+        output = returned(function(x, middle))
         expect_close("With a `middle` that multiplies by 10, the output", output, 11 * x)
         output.sum().backward()
     made = {event.kind for event in trace.events}
     if not {"portal_blue", "portal_orange"} <= made:
         raise Mistake("The value is right, but `x` did not go in at blue and come out at orange.")
+    if "portal_blue" not in before_middle or "portal_orange" in before_middle:
+        raise Mistake(
+            "The value is right, but `x` was not inside the portal while `middle` ran. "
+            "Call `blue` before `middle`, and `orange` after it."
+        )
     picture = pv.plot_graph(trace)
     try:
         expect_close("The gradient of `x`", x.grad, torch.full_like(x, 11))

@@ -3,6 +3,7 @@
 import functools
 import operator
 import re
+import sysconfig
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,7 +25,10 @@ _LOOKS = {
     "wrong": ("✗ Not yet.", "#d1495b"),
     "open": ("○ Still open.", "#8a8f98"),
 }
-_LIBRARIES = [Path(module.__file__ or "").parent for module in (pipeviz, torch)]
+_LIBRARIES = [
+    *(Path(module.__file__ or "").parent for module in (pipeviz, torch)),
+    *(Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib")),
+]
 
 
 @dataclass(frozen=True, repr=False)
