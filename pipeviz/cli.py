@@ -22,6 +22,7 @@ _VIEWS = {
     "compare": ("axis", "theme"),
     "explorer": ("axis", "theme"),
 }
+_OUTPUT_SUFFIXES = (".svg", ".png", ".pdf", ".html", ".dot", ".gif")
 _SCHEDULE_SUFFIXES = (".csv", ".tsv", ".txt")
 _FOLDER = click.Path(file_okay=False, path_type=Path)
 
@@ -91,9 +92,11 @@ def workshop(directory: Path, solutions: bool, no_launch: bool) -> None:
 )
 @click.option("--axis", type=click.Choice(AXES), help="The time axis. Default: clock.")
 @click.option("--window", type=(float, float), metavar="START END", help="Part of a timeline.")
-@click.option("--detail", type=click.Choice(["tasks", "plumbing", "ops"]), help="Of a graph.")
+@click.option(
+    "--detail", type=click.Choice(["tasks", "plumbing", "ops"]), help="How much a graph shows."
+)
 @click.option("--stage", type=int, multiple=True, help="Graph only this stage; may repeat.")
-@click.option("--microbatch", type=int, multiple=True, help="Graph only this micro-batch.")
+@click.option("--microbatch", type=int, multiple=True, help="The same, for a micro-batch.")
 @click.option("--pass", "number", type=int, help="Which pass, from 0. Default: the last.")
 @click.option(
     "--checkpoint",
@@ -115,13 +118,15 @@ def render(
     """
     if output.exists() and any(file.exists() and output.samefile(file) for file in files):
         raise click.UsageError(f"{output} is one of the files to read; choose another OUT")
+    if output.suffix.lower() not in _OUTPUT_SUFFIXES:
+        raise click.UsageError(f"OUT must end in one of {', '.join(_OUTPUT_SUFFIXES)}")
     traces = {name: _pass(name, trace, number) for name, trace in _read(files, checkpoint).items()}
     options = {name: value for name, value in options.items() if value}
     view = view or _usual_view(list(traces.values()), output, options)
     if view != "compare" and len(traces) > 1:
         raise click.UsageError(f"the {view} view shows one run, but these files hold {len(traces)}")
-    for name in options.keys() - _VIEWS[view]:
-        raise click.UsageError(f"--{name} does not apply to the {view} view; choose with --view")
+    if unfit := [f"--{name}" for name in options if name not in _VIEWS[view]]:
+        raise click.UsageError(f"{unfit[0]} does not apply to the {view} view; choose with --view")
 
     try:
         _save(view, traces, output, options)

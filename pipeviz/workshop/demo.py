@@ -1,5 +1,7 @@
 """`pipeviz demo`: train a small U-Net as a pipeline, and write down everything there is to see."""
 
+import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +43,9 @@ def run_demo(directory: Path) -> None:
     except ValueError as error:  # the one picture that needs Graphviz
         click.echo(f"Left out operators.svg: {error}")
     click.echo(f"\nOpen this in a browser: {(directory / 'explorer.html').as_uri()}")
-    click.echo("For the lessons, run: pipeviz workshop")
+    # The README runs pipeviz out of a virtual environment that it does not activate.
+    command = "pipeviz" if shutil.which("pipeviz") else f'"{sys.executable}" -m pipeviz'
+    click.echo(f"For the lessons, run: {command} workshop")
 
 
 def _train() -> Trace:

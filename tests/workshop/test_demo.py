@@ -1,4 +1,5 @@
 import re
+import sys
 
 import pipeviz as pv
 from pipeviz.workshop.demo import run_demo
@@ -25,3 +26,9 @@ def test_without_graphviz_it_says_what_it_left_out(tmp_path, capsys, monkeypatch
     assert re.search("Left out operators.svg: .*Graphviz", capsys.readouterr().out)
     assert not (tmp_path / "operators.svg").exists()
     assert (tmp_path / "explorer.html").exists() and (tmp_path / "plumbing.svg").exists()
+
+
+def test_the_next_command_works_where_pipeviz_is_not_on_the_path(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    run_demo(tmp_path)
+    assert capsys.readouterr().out.endswith(f'"{sys.executable}" -m pipeviz workshop\n')
