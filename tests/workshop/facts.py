@@ -1,7 +1,7 @@
 """Every number in the lessons' prose, as an f-string to work out where its lesson has just run."""
 
 HELPERS = """
-import itertools
+import itertools, operator
 from pipeviz.schedules.timing import CLOCKS
 from pipeviz.workshop.checks import memory as caps
 
@@ -12,6 +12,7 @@ def chunks_of(trace): return trace.run.microbatches
 def count(trace, kind): return sum(task.action.kind == kind for task in trace.tasks())
 def work(trace): return sum(task.end - task.start for task in trace.tasks())
 def peak(trace): return max(trace.summary().peak_bytes)
+def holds_more(a, b): return all(map(operator.gt, a.summary().peak_bytes, b.summary().peak_bytes))
 def spans(trace): return [task[:4] for task in trace.tasks()]
 def in_words(values): return ", ".join(map(str, values[:-1])) + f" and {values[-1]}"
 def named(*size): return pv.simulate(pv.Schedule.named(*size))
@@ -134,7 +135,7 @@ FACTS = {
         "into {stages(traces[1])} stages",
         "from {clocks(traces[0]) - work(traces[0]) / 4:g} clocks to "
         "{(clocks(traces[1]) - work(traces[1]) / 4) / 2:g}.",
-        "{only_if(peak(traces[1]) > peak(traces[0]), 'It costs more memory')}",
+        "{only_if(holds_more(traces[1], traces[0]), 'It costs more memory on every rank')}",
         "{crossings(traces[1])} times each way instead of {crossings(traces[0])}.",
         "afford {clocks(traces[3])} clocks, and "
         "{max(traces[3].summary().peak_in_flight)} in flight",
