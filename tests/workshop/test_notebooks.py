@@ -96,6 +96,8 @@ def test_a_committed_lesson_is_small_and_reads_without_a_kernel(path):
     nbformat.validate(notebook)
     assert re.match(rf"# {path.name[:2]} · .+\?", notebook.cells[0].source)
     assert "**Predict.**" in prose_of(notebook)
+    # Text right under a folded answer would read as that answer.
+    assert not any(cell.source.partition("</details>")[2] for cell in notebook.cells)
     assert all(cell.get("execution_count", True) for cell in notebook.cells), "refresh it"
     assert not complaints(notebook)
     assert {text[0] for text in verdicts(notebook)} == {"✓"}
