@@ -1,5 +1,7 @@
 from playwright.sync_api import expect
 
+from tests.browser.jupyterlab import NOTEBOOK
+
 PATIENCE_MS = 60_000
 
 
@@ -59,6 +61,24 @@ def test_building_a_schedule(lab):
     assert background(builder) != light
 
 
+def test_the_notebook_keeps_its_keys_for_saving_and_running(lab):
+    path = lab.run("import pipeviz as pv\npv.builder()", "1 + 1")
+    builder, keyboard = lab.page.locator(".pv-builder"), lab.page.keyboard
+    builder.get_by_role("button", name="0F0").click()
+    sees(builder, "1 placed")
+    for key in "b", "ControlOrMeta+z":
+        keyboard.press(key)
+    sees(builder, "0 placed")
+    cells = lab.page.locator(".jp-Notebook .jp-Cell")
+    expect(cells).to_have_count(2)
+
+    keyboard.press("ControlOrMeta+s")
+    lab.page.wait_for_function(f"!{NOTEBOOK}.context.model.dirty", timeout=PATIENCE_MS / 4)
+    assert "pv-understudy" in path.read_text(encoding="utf-8")
+    keyboard.press("Shift+Enter")
+    sees(cells.first.locator(".jp-InputPrompt"), "[3]")
+
+
 def test_playing_and_running_for_real(lab):
     lab.page.set_viewport_size({"width": 1050, "height": 1400})
     lab.run(
@@ -70,6 +90,8 @@ def test_playing_and_running_for_real(lab):
     playground = lab.page.locator(".pv-playground")
     figure = playground.locator(".pv-playground-figure")
     sees(figure, "33 clocks")
+    ink = playground.evaluate("root => getComputedStyle(root).color")
+    expect(playground.get_by_role("slider").first).to_have_css("background-color", ink)
     playground.get_by_role("button", name="pin this setting").click()
     playground.get_by_label("schedule", exact=True).select_option("ZB-H1")
     sees(figure, "27 clocks")

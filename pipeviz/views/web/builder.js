@@ -42,6 +42,7 @@ function lane(rank, number, board) {
 
 function scoreTable(board) {
   const longest = Math.max(...board.scores.map((score) => score.clocks));
+  const columns = ["schedule", "", "clocks", "bubble", "peak in flight"];
   const heading = (text) => h("th", { scope: "col" }, text);
   const row = (score) =>
     h(
@@ -56,7 +57,7 @@ function scoreTable(board) {
   return h(
     "table.pv-builder-scores",
     {},
-    h("thead", {}, h("tr", {}, ["schedule", "", "clocks", "bubble", "peak in flight"].map(heading))),
+    h("thead", {}, h("tr", {}, columns.map(heading))),
     h("tbody", {}, board.scores.map(row)),
   );
 }
@@ -173,6 +174,7 @@ export function render({ model, el }) {
     const command = (chord ? { z: "undo" } : { u: "undo", h: "hint" })[event.key];
     if (!command || event.target === cap) return;
     event.preventDefault();
+    event.stopPropagation(); // or the notebook would undo something too
     send(command);
   });
   model.on("change:_board", draw);

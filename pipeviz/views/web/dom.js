@@ -48,13 +48,17 @@ export function setPressed(toggle, pressed) {
   toggle.setAttribute("aria-pressed", String(pressed));
 }
 
-/** The root of a widget. It keeps the notebook's shortcuts and MathJax away from what it holds. */
+/** The root of a widget. MathJax skips it, and its keys are no commands to the notebook. */
 export function widgetRoot(className, label) {
   return h(`div.pv.${className}.mathjax_ignore.tex2jax_ignore`, {
     role: "group",
     "aria-label": label,
     tabindex: 0,
-    "data-lm-suppress-shortcuts": "true",
+    onkeydown(key) {
+      // Saving and running cells must go on working.
+      const runs = key.shiftKey && key.key === "Enter";
+      if (!(runs || key.ctrlKey || key.metaKey || key.altKey)) key.stopPropagation();
+    },
   });
 }
 

@@ -1,4 +1,4 @@
-// The keyboard. Keys that the explorer uses never reach the notebook around it.
+// The explorer's keyboard.
 
 import { stepClock, stepEvent, stepRank, togglePlay } from "./playback.js";
 import { ZOOM_STEP } from "./state.js";
@@ -27,7 +27,6 @@ export function listenToKeys(root, state) {
     const native = key.target.matches(key.key === " " ? "select, button" : "select");
     if (!action || native || key.ctrlKey || key.metaKey || key.altKey) return;
     key.preventDefault();
-    key.stopPropagation();
     action(key);
   });
 }
