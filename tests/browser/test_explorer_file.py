@@ -1,7 +1,9 @@
 """The explorer in a saved file, with no kernel and no network."""
 
+import re
 from dataclasses import replace
 from functools import cache
+from itertools import combinations
 from xml.etree import ElementTree
 
 import pytest
@@ -262,6 +264,40 @@ def test_every_view_saves_as_an_svg_that_stands_alone(show):
     for view, words in views.items():
         ui.click(view)
         assert words in saved("save the diagram as SVG")
+
+
+def test_a_saved_graph_hides_what_the_page_hides(show, new_page, tmp_path):
+    ui = show(recordings.recorded(2, 2, (), "1f1b"))
+    ui.scrub(2)  # 1R0 runs, in the box that 1F0 made at clock 1
+    with ui.page.expect_download() as download:
+        ui.click("save the diagram as SVG")
+    download.value.save_as(tmp_path / "graph.svg")
+    saved = new_page()
+    saved.goto((tmp_path / "graph.svg").as_uri())
+    for place in ui.diagram, saved:
+        expect(place.locator('text[data-task="1F0"]:visible')).to_have_text([re.compile("R0$")])
+
+
+@pytest.mark.parametrize("theme", ["light", "dark"])
+def test_a_faded_box_keeps_a_label_that_can_be_read(show, theme):
+    ui = show(color_scheme=theme)
+    ui.scrub(0)
+    label = ui.diagram.locator('text[data-task="2F3"]')
+    expect(label).to_have_css("fill", "rgb({}, {}, {})".format(*rgb(theme, "muted")))
+    assert float(label.evaluate("label => getComputedStyle(label).opacity")) > 0.5
+
+
+def test_badges_cover_neither_each_other_nor_a_portal(show):
+    ui = show(recordings.recorded(skips=(("far", 0, 2), ("near", 0, 1))))
+    ui.scrub(1)
+    badges = ui.diagram.locator(".pv-badges rect").all()
+    ports = ui.diagram.locator('rect[data-nodes][fill*="blue"], rect[data-nodes][fill*="orange"]')
+    assert len(badges) == 4 and ports.count() == 16
+    for one, other in combinations([each.bounding_box() for each in badges + ports.all()], 2):
+        assert any(
+            one[at] + one[size] <= other[at] or other[at] + other[size] <= one[at]
+            for at, size in (("x", "width"), ("y", "height"))
+        )
 
 
 def test_names_stay_text(show):

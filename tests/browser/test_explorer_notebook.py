@@ -1,6 +1,7 @@
 """The explorer in real JupyterLab: live, reopened, untrusted and converted."""
 
 import nbformat
+import pytest
 from nbconvert import HTMLExporter
 from playwright.sync_api import expect
 
@@ -86,3 +87,14 @@ def test_a_notebook_from_its_first_run_to_its_reader(lab, watch, new_page, tmp_p
         reader.goto((tmp_path / "converted.html").as_uri())
         expect(reader.locator(".pv-explorer")).to_have_count(int(scripts))
         expect(reader.locator('img[alt^="GPipe"]:visible')).to_have_count(2 - scripts)
+
+
+def test_explorers_share_the_width_of_a_row(lab):
+    lab.run(
+        "import ipywidgets, pipeviz as pv\n"
+        "trace = pv.simulate(pv.Schedule.named('1f1b', 2, 2))\n"
+        "ipywidgets.HBox([pv.explore(trace), pv.explore(trace)])"
+    )
+    widths = [Driver(lab.page, nth).root.bounding_box()["width"] for nth in (0, 1)]
+    row = lab.page.locator(".widget-hbox").bounding_box()["width"]
+    assert widths == pytest.approx([row / 2] * 2, abs=5)

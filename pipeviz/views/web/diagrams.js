@@ -5,7 +5,7 @@ import { downloadSvg, selfContained } from "./download.js";
 import { whenChanged } from "./state.js";
 import { GRAPH_VIEWS, OTHER_VIEWS, contentsOf, offeredViews, openTask } from "./views.js";
 
-// A drawing fills the card's width, unless that takes less than the smallest scale: then it scrolls.
+// A drawing fills the card's width, or scrolls if that takes less than the smallest scale.
 // It grows past its own size only as far as all of it stays in sight.
 const [SMALLEST_FIT, LARGEST_FIT, SCROLLING] = [0.75, 2, 0.85];
 const ZOOM_STEP = 1.3;

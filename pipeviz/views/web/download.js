@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 
-const LOOKS = ["fill", "stroke", "stroke-width", "stroke-dasharray", "opacity"];
+const LOOKS = ["fill", "stroke", "stroke-width", "stroke-dasharray", "opacity", "visibility"];
 
 /** Offer an `<svg>` element to the user as `<name>.svg`. */
 export function downloadSvg(svg, name) {

@@ -3,8 +3,16 @@
 import { svgElement } from "./dom.js";
 import { whenChanged } from "./state.js";
 
-const SIZE = 16;
+const SIZE = 13; // less than the distance between two ports of a task
 const HOLDS = { "∇": "gradient", 0: "nothing" };
+
+/** A badge's corner: left of a portal's box, or on the hidden path just outside a round port. */
+function beside(port) {
+  const [x, y, width] = ["x", "y", "width"].map((name) => +port.getAttribute(name));
+  if (width > SIZE) return [x - SIZE, y - 4];
+  const leaving = port.getAttribute("fill") === "var(--pv-blue)";
+  return [x + (width - SIZE) / 2, leaving ? y + width + 2 : y - SIZE - 2];
+}
 
 /** Returns a function that brings the badges up to date. `parts` are the graph's shapes. */
 export function portalBadges(state, svg, parts) {
@@ -21,13 +29,12 @@ export function portalBadges(state, svg, parts) {
     const used = run.portals.get(portal).filter((each) => run.axis.at[each] <= run.axis.at[event]);
     const port = used.map((each) => ports.get(run.events.node[each])).findLast(Boolean);
     if (!port) return [];
-    const [x, y] = [port.getAttribute("x") - SIZE, port.getAttribute("y") - 4];
     return svgElement(
       "g",
-      { "data-holds": HOLDS[mark] ?? "tensor", transform: `translate(${x} ${y})` },
+      { "data-holds": HOLDS[mark] ?? "tensor", transform: `translate(${beside(port)})` },
       svgElement("title", {}, `${name} ${status}`),
-      svgElement("rect", { width: SIZE, height: SIZE, rx: 4 }),
-      svgElement("text", { x: SIZE / 2, y: 12, "text-anchor": "middle", "font-size": 12 }, mark),
+      svgElement("rect", { width: SIZE, height: SIZE, rx: 3 }),
+      svgElement("text", { x: SIZE / 2, y: 10.5, "text-anchor": "middle", "font-size": 11 }, mark),
     );
   }
 

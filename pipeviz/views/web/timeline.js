@@ -76,16 +76,17 @@ export function timeline(state) {
     const shapes = [backdrop(state, frame), chains(state, frame), cursor(state, frame), selected];
     const page = [
       text(12, 18, pass.title, { size: 16, bold: true }),
-      ...moved(shapes.flat(), 0, 36),
+      text(12, 38, pass.subtitle, { fill: "muted" }),
+      ...moved(shapes.flat(), 0, 54),
     ];
-    let [x, y] = [12, frame.height + 52];
+    let [x, y] = [12, frame.height + 70];
     for (const [sample, label] of legendKeys()) {
       const room = SWATCH[0] + 14 + 6.2 * label.length;
       if (x + room > width) [x, y] = [12, y + 20];
       page.push(...moved(sample, x + SWATCH[0] / 2, y), text(x + SWATCH[0] + 2, y, label));
       x += room;
     }
-    page.push(text(12, y + 22, `${pass.subtitle}. ${axis.assumptions}`, { fill: "muted" }));
+    page.push(text(12, y + 22, axis.assumptions, { fill: "muted" }));
     const paper = box(0, 0, width, y + 40, { fill: "background" });
     downloadSvg(paintSvg(width, paper.height, [paper, ...page], palette), "timeline");
   }

@@ -67,11 +67,12 @@ export const underline = ({ x, y, width, height }, look) =>
   box(x + width / 6, y + height - 4, (width * 2) / 3, 2, look);
 
 /** One task's box, with its label and its marks where they fit. */
-export function taskShapes({ run, scene }, frame, task, opacity) {
+export function taskShapes({ run, scene }, frame, task, opacity = 1) {
   const role = scene.taskRoles[run.events.letter[task]];
   const cell = frame.cell(run.span({ event: task }), { fill: role, opacity });
   if (!cell || cell.height < 11) return cell ? [cell] : [];
-  const ink = { fill: `on_${role}`, opacity };
+  // A white label would vanish on a dimmed box.
+  const ink = opacity < 1 ? { fill: "muted", opacity: 0.7 } : { fill: `on_${role}` };
   const underlined = cell.height >= 16 && run.secondStages.has(run.events.stage[task]);
   const marks = markShapes(run.pass, task, cell).map((shape) => ({ ...shape, opacity }));
   return [

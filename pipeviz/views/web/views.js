@@ -53,7 +53,9 @@ function operators(state) {
   const own = new Map(layout.nodes?.map((node, place) => [node, nodes[place]]));
   return {
     ...layout,
-    caption: `Stage ${stage[task]}, micro-batch ${microbatch[task]}. Select another task to see its operators.`,
+    caption:
+      `Stage ${stage[task]}, micro-batch ${microbatch[task]}. ` +
+      "Select another task to see its operators.",
     animate: (svg) => liveGraph(state, svg, { nodeOf: (node) => own.get(node), cell }),
   };
 }
