@@ -52,6 +52,7 @@ class Call:
             with turn(stage):  # an interrupted recompute may still be finishing
                 pass
         self._snapshots: dict[int, Snapshot] = {}
+        self._first_trainable: dict[int, str | None] = {}
         self._has_buffers = [next(stage.buffers(), None) is not None for stage in self.stages]
         self.observer = current_observer.get()
         self.context = CallerContext(self.devices)
@@ -66,7 +67,7 @@ class Call:
             self.without.add("portals")
         self._checkpoint = checkpoint_mode(pipe)
         self.is_parallel = (
-            pipe.parallel and self.context.can_leave_thread and not share_state(pipe.partitions)
+            pipe.parallel and self.context.can_leave_thread and not share_state(self.stages)
         )
         # A lazy layer changes its shape in its first forward, so that one cannot be repeated.
         self._has_lazy_layers = any(map(is_lazy, [*pipe.parameters(), *pipe.buffers()]))
@@ -88,6 +89,16 @@ class Call:
         if stage not in self._snapshots or not self._snapshots[stage].still_holds():
             self._snapshots[stage] = Snapshot(self.stages[stage])
         return self._snapshots[stage]
+
+    def first_trainable(self, stage: int) -> str | None:
+        """The name of the stage's first layer with a parameter that needs a gradient."""
+        if stage not in self._first_trainable:
+            layers = torch_internals.children(self.stages[stage]).items()
+            trainable = (
+                name for name, layer in layers if any(p.requires_grad for p in layer.parameters())
+            )
+            self._first_trainable[stage] = next(trainable, None)
+        return self._first_trainable[stage]
 
     def exclusive(self, stage: int) -> AbstractContextManager[Any]:
         """Keeps another caller's recompute from swapping a stage's buffers under a forward."""

@@ -18,19 +18,18 @@ class Fingerprint:
     """Covers CPU tensors only: reading a GPU's would stall its stream once per task."""
 
     def __init__(self, outputs: Sequence[Tensor]) -> None:
-        self._samples = _sample(outputs)
+        with torch_internals.unseen():
+            self._samples = [sample.clone() for sample in _sample(outputs)]
 
     def matches(self, outputs: Sequence[Tensor]) -> bool:
         """Whether these outputs are the same, up to rounding."""
-        samples = _sample(outputs)
-        return len(samples) == len(self._samples) and all(map(_close, self._samples, samples))
+        with torch_internals.unseen():
+            again = _sample(outputs)
+            return len(again) == len(self._samples) and all(map(_close, self._samples, again))
 
 
 def _sample(outputs: Sequence[Tensor]) -> list[Tensor]:
-    with torch_internals.unseen():
-        return [
-            _column_sums(output.detach().reshape(-1)) for output in outputs if _is_readable(output)
-        ]
+    return [_column_sums(output.detach()) for output in outputs if _is_readable(output)]
 
 
 def _is_readable(output: Tensor) -> bool:
@@ -39,10 +38,10 @@ def _is_readable(output: Tensor) -> bool:
 
 
 def _column_sums(values: Tensor) -> Tensor:
-    rows, left_over = divmod(len(values), _COLUMNS)
+    rows, left_over = divmod(values.numel(), _COLUMNS)
     if rows < 4:
-        return values.clone()
-    return values[left_over:].view(rows, _COLUMNS).sum(0)
+        return values
+    return values.reshape(-1)[left_over:].view(rows, _COLUMNS).sum(0)
 
 
 def _close(first: Tensor, again: Tensor) -> bool:

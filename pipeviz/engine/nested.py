@@ -21,6 +21,10 @@ class Hole:
     index: int
 
 
+# Nearly every value is one of these two, so they have a short cut.
+_ALONE, _ONE_ARGUMENT = Hole(0), (Hole(0),)
+
+
 def map_leaves(function: Callable[[Any, str], Any], value: Any, path: str = "") -> Any:
     """Rebuild `value`, in containers of the same types, with `function(leaf, path)` as leaves."""
     if isinstance(value, dict):
@@ -28,7 +32,7 @@ def map_leaves(function: Callable[[Any, str], Any], value: Any, path: str = "") 
         for key, item in value.items():
             rebuilt[key] = map_leaves(function, item, f"{path}[{key!r}]")
         return rebuilt
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         items = [map_leaves(function, item, f"{path}[{at}]") for at, item in enumerate(value)]
         return getattr(type(value), "_make", type(value))(items)
     return function(value, path)
@@ -50,14 +54,18 @@ def tensors_in(value: Any) -> list[Tensor]:
     """The tensors in `value`, whatever else it holds."""
     if isinstance(value, Tensor):
         return [value]
-    items = value.values() if isinstance(value, dict) else value
-    if isinstance(value, dict | tuple | list):
+    if isinstance(value, (dict, tuple, list)):
+        items = value.values() if isinstance(value, dict) else value
         return [tensor for item in items for tensor in tensors_in(item)]
     return []
 
 
 def flatten(value: Any, boundary: str | None = None) -> tuple[list[Tensor], Any]:
     """Take the tensors out, each once. With a `boundary` to name, refuse what cannot cross it."""
+    if isinstance(value, Tensor):
+        return [value], _ALONE
+    if type(value) is tuple and len(value) == 1 and isinstance(value[0], Tensor):
+        return [value[0]], _ONE_ARGUMENT
     tensors: list[Tensor] = []
     holes: dict[int, Hole] = {}
 
@@ -76,6 +84,10 @@ def flatten(value: Any, boundary: str | None = None) -> tuple[list[Tensor], Any]
 
 def fill(template: Any, tensors: Sequence[Tensor]) -> Any:
     """Put tensors back into fresh containers."""
+    if template is _ALONE:
+        return tensors[0]
+    if template is _ONE_ARGUMENT:
+        return (tensors[0],)
     return map_leaves(
         lambda leaf, _: tensors[leaf.index] if isinstance(leaf, Hole) else leaf, template
     )

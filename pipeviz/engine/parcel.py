@@ -28,10 +28,14 @@ class Parcel:
     @property
     def contents(self) -> list[Tensor]:
         """Every tensor: the main lane's, then the skips."""
+        if not self.skips:
+            return self.tensors
         return self.tensors + [skip for skip in self.skips.values() if skip is not None]
 
     def holding(self, contents: Iterable[Any]) -> "Parcel":
         """The same parcel around other tensors, given in the order of `contents`."""
+        if not self.skips:
+            return Parcel(self.template, list(contents), self.whole, {})
         supply = iter(contents)
         tensors = [next(supply) for _ in self.tensors]
         skips = {key: None if skip is None else next(supply) for key, skip in self.skips.items()}
@@ -39,4 +43,4 @@ class Parcel:
 
     def emptied(self) -> "Parcel":
         """The parcel's shape alone: it keeps no tensor alive, and `holding` refills it."""
-        return self.holding(True for _ in self.contents)
+        return self.holding([True] * len(self.contents))

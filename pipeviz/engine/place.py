@@ -15,7 +15,6 @@ from torch import Tensor
 
 from pipeviz.engine import torch_internals
 from pipeviz.engine.torch_internals import Node
-from pipeviz.engine.walk import walk
 from pipeviz.trace.graph import NodeKind
 
 T = TypeVar("T")
@@ -41,51 +40,52 @@ class Place:
     def __init__(self, origin: Origin, stage: int, microbatch: int) -> None:
         self.origin, self.stage, self.microbatch = origin, stage, microbatch
         self.layer: str | None = None  # the one that is running
-        self._layers: list[str | None] = []
-        self._first_numbers: list[int] = []  # of each layer's nodes
+        # While the task is being built: each layer's tag, and the number of its first node.
+        self._tags: list[Tag] = []
+        self._first_numbers: list[int] = []
         self._inputs: set[Node] = set()
 
     @contextmanager
     def building(self, inputs: Iterable[Tensor]) -> Iterator[None]:
         """While this is open, nodes that this thread makes belong to this task."""
         self._inputs = {tensor.grad_fn for tensor in inputs}
-        self._first_numbers, self._layers = [torch_internals.next_node_number()], [None]
+        self._first_numbers, self._tags = [torch_internals.next_node_number()], [Tag("op", self)]
         try:
             yield
         finally:
-            self._inputs, self._first_numbers = set(), []
+            self._inputs, self._first_numbers, self._tags = set(), [], []
 
     def enter_layer(self, name: str | None) -> None:
         self.layer = name
         if self._first_numbers:
             self._first_numbers.append(torch_internals.next_node_number())
-            self._layers.append(name)
+            self._tags.append(Tag("op", self, name))
 
     def claim(self, roots: Iterable[Node | None]) -> None:
-        """Tag this task's operator nodes that lead to `roots`."""
-        if not self._first_numbers:
-            return
-        made_here = range(self._first_numbers[0], torch_internals.next_node_number())
-        tags = [Tag("op", self, layer) for layer in self._layers]
-
-        def is_new(node: Node) -> bool:
-            return (
-                torch_internals.node_number(node) in made_here
-                and node not in self._inputs
-                and _TAG not in node.metadata
-            )
-
-        for node in walk(roots, is_new):
+        """Tag this task's operator nodes that lead to `roots`, and rank them above plumbing."""
+        first, end = self._first_numbers[0], torch_internals.next_node_number()
+        rise, stack = _rise(), list(roots)
+        while stack:
+            if (node := stack.pop()) is None:
+                continue
             number = torch_internals.node_number(node)
-            set_tag(node, tags[bisect_right(self._first_numbers, number) - 1])
-            self.promote(node)
+            if first <= number < end and node not in self._inputs and _TAG not in node.metadata:
+                node.metadata[_TAG] = self._tags[bisect_right(self._first_numbers, number) - 1]
+                torch_internals.set_node_number(node, number + rise)
+                for source, _ in node.next_functions:
+                    stack.append(source)
 
-    def promote(self, node: Node) -> None:
-        """Rank a node above the plumbing between tasks, if it was made within this one."""
-        # The profiler pairs forward with backward operators by their numbers.
-        if self._first_numbers and not torch_internals.is_profiling():
-            number = torch_internals.node_number(node)
-            torch_internals.set_node_number(node, number + _ABOVE_PLUMBING)
+    def adopt(self, plumbing: Node) -> None:
+        """Plumbing that is made among this task's layers ranks with them."""
+        if self._first_numbers:
+            self.claim(source for source, _ in plumbing.next_functions)
+            number = torch_internals.node_number(plumbing)
+            torch_internals.set_node_number(plumbing, number + _rise())
+
+
+def _rise() -> int:
+    # The profiler pairs forward with backward operators by their numbers.
+    return 0 if torch_internals.is_profiling() else _ABOVE_PLUMBING
 
 
 class Tag(NamedTuple):
@@ -112,26 +112,36 @@ def tag_of(node: Node) -> Tag | None:
 current_place: ContextVar[Place | None] = ContextVar("place", default=None)
 
 
-@contextmanager
-def assigned(variable: ContextVar[T], value: T) -> Iterator[None]:
+# These two are classes because every task enters them, and a generator costs three times as much.
+
+
+class assigned:
     """Give a context variable a value for the length of a block."""
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
+
+    def __init__(self, variable: ContextVar[T], value: T) -> None:
+        self._variable: ContextVar[Any] = variable
+        self._value = value
+
+    def __enter__(self) -> None:
+        self._token = self._variable.set(self._value)
+
+    def __exit__(self, *error: object) -> None:
+        self._variable.reset(self._token)
 
 
-@contextmanager
-def noting_errors(place: Place | None, work: str) -> Iterator[None]:
+class noting_errors:
     """Let an exception pass as the same object, with a note that says where it came from."""
-    try:
-        yield
-    except BaseException as error:
-        if place:
+
+    def __init__(self, place: Place | None, work: str) -> None:
+        self._place, self._work = place, work
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and (place := self._place):
             layer = f", layer {place.layer}" if place.layer else ""
             task = f"stage {place.stage}, micro-batch {place.microbatch}"
-            note = f"Raised in the {work} of {task}{layer}."
+            note = f"Raised in the {self._work} of {task}{layer}."
             if note not in getattr(error, "__notes__", ()):
                 error.add_note(note)
-        raise

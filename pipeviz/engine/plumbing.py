@@ -32,17 +32,16 @@ class Plumbing(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         """`apply(*args)`, reported as concerning the tensors `about`."""
         started = perf_counter()
-        outputs = cls.apply(*args)
-        node: Node = next((out.grad_fn for out in outputs if out.grad_fn is not None), None)
+        outputs = torch_internals.apply_function(cls, *args)
+        node: Node = outputs[0].grad_fn if outputs else None
         if node is not None:
             # A gradient that does not exist must stay None, and not turn into zeros.
             node.set_materialize_grads(False)
             place = current_place.get()
             label = details.get("purpose") or details.get("skip")
-            set_tag(node, Tag(cls.kind, place, label=label, portal=details.get("portal")))
+            set_tag(node, Tag(cls.kind, place, None, label, details.get("portal")))
             if place:
-                place.claim(source for source, _ in node.next_functions)
-                place.promote(node)
+                place.adopt(node)
         current_observer.get().plumbing(cls.kind, node, about, started, details, gradients)
         return outputs
 
@@ -54,7 +53,7 @@ def new_phony(device: torch.device) -> Tensor:
 
 def aliases(tensors: Iterable[Tensor]) -> tuple[Tensor, ...]:
     """The same memory as new tensors. A Function that returned its inputs would make views."""
-    return tuple(tensor.detach() for tensor in tensors)
+    return tuple([tensor.detach() for tensor in tensors])
 
 
 def needing_gradients(tensors: Iterable[Tensor]) -> list[Tensor]:
@@ -65,9 +64,11 @@ def needing_gradients(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def substitute(
-    tensors: Iterable[Tensor], old: Sequence[Tensor], new: Sequence[Tensor]
+    tensors: Sequence[Tensor], old: Sequence[Tensor], new: Sequence[Tensor]
 ) -> list[Tensor]:
     """`tensors`, with those in `old`, which lists them in order, replaced by those in `new`."""
+    if len(old) == len(tensors):
+        return list(new)
     replaced, at = [], 0
     for tensor in tensors:
         matches = at < len(old) and tensor is old[at]
@@ -82,14 +83,16 @@ def hand_back(node: Node, gradients: Sequence[Gradient]) -> Sequence[Gradient]:
     In the plain model, autograd never visits a branch that the loss ignores. Here the branch shares
     a plumbing node with live tensors, so it is visited, and some nodes answer None with zeros.
     """
-    if any(gradient is None for gradient in gradients):
-        sources = node.next_functions[-len(gradients) :]
-        ignored = (
-            source for (source, _), grad in zip(sources, gradients, strict=True) if grad is None
-        )
-        for below in walk(ignored, lambda below: (tag_of(below) or Tag("op")).kind == "op"):
-            _keep_none(below)
+    for position, gradient in enumerate(gradients, start=-len(gradients)):
+        if gradient is None:
+            ignored, _ = node.next_functions[position]
+            for below in walk([ignored], _is_operator):
+                _keep_none(below)
     return gradients
+
+
+def _is_operator(node: Node) -> bool:
+    return (tag_of(node) or Tag("op")).kind == "op"
 
 
 def _keep_none(node: Node) -> None:

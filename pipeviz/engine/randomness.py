@@ -37,7 +37,7 @@ class Seed:
 
     def mixed_with(self, *parts: object) -> int:
         if self._value is None:
-            with _lock, torch_internals.unseen():
+            with _lock, torch_internals.unseen(), torch_internals.not_intercepting():
                 self._value = self._value or 1 + int(torch.randint(1 << 62, (), device="cpu"))
         digest = hashlib.blake2b(repr((self._value, parts)).encode(), digest_size=7).digest()
         return int.from_bytes(digest)

@@ -250,4 +250,4 @@ class Recomputation(Generic[T]):
 
 
 def _shape(tensor: Tensor) -> tuple[int, ...]:
-    return () if tensor.is_nested else tuple(tensor.shape)
+    return () if tensor.is_nested else tensor.shape

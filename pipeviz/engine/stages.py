@@ -29,13 +29,13 @@ class Stage(nn.Sequential):
     def forward(
         self,
         *args: Any,
-        before_layer: Callable[[str, nn.Module, Arguments], Arguments] | None = None,
+        before_layer: Callable[[str, Arguments], Arguments] | None = None,
     ) -> Any:
         for name, layer in torch_internals.children(self).items():
             if name in self.spreads and isinstance(args[0], tuple):
                 args = args[0]
             if before_layer:
-                args = before_layer(name, layer, args)
+                args = before_layer(name, args)
             args = (layer(*args),)
         return args[0]
 
@@ -148,7 +148,7 @@ def check_ties(stages: Stages, devices: Sequence[torch.device]) -> None:
                 )
 
 
-def share_state(stages: Stages) -> bool:
+def share_state(stages: Iterable[nn.Module]) -> bool:
     """Whether two stages hold the same buffer or custom module: running them at once may race."""
     held = [
         id(part)

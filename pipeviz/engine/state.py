@@ -10,7 +10,7 @@ from __future__ import annotations
 import operator
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +23,8 @@ from pipeviz.engine.nested import map_tensors, tensors_in
 from pipeviz.engine.torch_internals import Table, version
 
 _SMALL = 1 << 16  # elements; a copy of that size is cheaper than finding out if it is needed
+
+_Values = tuple[list[int], list[Any]]  # the sizes of some tables, and all that they hold
 
 _turns: weakref.WeakKeyDictionary[nn.Module, threading.RLock] = weakref.WeakKeyDictionary()
 
@@ -61,6 +63,7 @@ class Snapshot:
         self._modules: set[int] = set()
         self._live: list[Table] = []  # the modules' own tables
         self._old: list[dict[Any, Any]] = []  # and what each held
+        self._old_values: _Values | None = None
         self._watched: dict[int, _Watched] = {}
         self._copied: list[_Copied] = []
         self._turn = nullcontext() if module is None else turn(module)
@@ -73,6 +76,7 @@ class Snapshot:
         for module in root.modules():
             if id(module) not in self._modules:
                 self._modules.add(id(module))
+                self._old_values = None
                 self.has_scripts |= isinstance(module, torch.jit.ScriptModule)
                 for live in torch_internals.module_tables(module):
                     self._live.append(live)
@@ -118,11 +122,7 @@ class Snapshot:
 
     def still_holds(self) -> bool:
         """Whether a new snapshot would be the same, as it is for most layers."""
-        return (
-            not self._copied
-            and _same(self._live, self._old)
-            and all(each.is_quiet() for each in self._watched.values())
-        )
+        return self._tables_hold() and all(map(_Watched.is_quiet, self._watched.values()))
 
     def changed(self) -> Tensor | None:
         """A watched tensor that has been changed in place since the forward."""
@@ -135,19 +135,26 @@ class Snapshot:
     def restored(self) -> Iterator[None]:
         """Put the old state back, with copies for buffers; afterwards, return to the present."""
         with self._turn, ExitStack() as undo:
-            present = self._old
-            if self._copied or not _same(self._live, self._old):
-                present = [dict(live) for live in self._live]
+            if self._tables_hold():
+                undo.callback(lambda: self._tables_hold() or _assign(self._live, self._old))
+            else:
+                undo.callback(_assign, self._live, [dict(live) for live in self._live])
                 for entry in self._copied:
                     entry.table[entry.name] = _copy(entry.copy)
                     undo.callback(entry.table.__setitem__, entry.name, entry.copy)
-            undo.callback(_assign, self._live, present)
-            if present is not self._old:
                 _assign(self._live, self._old)
             for watched in self._watched.values():
                 if (tensor := watched.tensor()) is not None:
                     _restore_tensor(tensor, watched, undo)
             yield
+
+    def _tables_hold(self) -> bool:
+        """Whether the modules hold the very same objects as they did, and none had to be copied."""
+        if self._copied:
+            return False
+        self._old_values = self._old_values or _values(self._old)
+        (sizes, values), (old_sizes, old_values) = _values(self._live), self._old_values
+        return sizes == old_sizes and all(map(operator.is_, values, old_values))
 
 
 @contextmanager
@@ -186,20 +193,17 @@ def _copy(tensor: Tensor) -> Tensor:
         return nn.Parameter(copy, copy.requires_grad) if isinstance(tensor, nn.Parameter) else copy
 
 
-def _same(tables: list[Table], contents: list[dict[Any, Any]]) -> bool:
-    """Whether the tables hold the very same objects."""
-    return all(
-        len(table) == len(content) and all(map(operator.is_, table.values(), content.values()))
-        for table, content in zip(tables, contents, strict=True)
-        if table or content
-    )
+def _values(tables: Sequence[Table]) -> _Values:
+    values: list[Any] = []
+    for table in filter(None, tables):
+        values += table.values()
+    return list(map(len, tables)), values
 
 
 def _assign(tables: list[Table], contents: list[dict[Any, Any]]) -> None:
-    if _same(tables, contents):
-        return
     for table, content in zip(tables, contents, strict=True):
-        # Never `clear()`: a stateless module may be running on another stage at this moment.
-        for name in table.keys() - content.keys():
-            del table[name]
-        table.update(content)
+        if table or content:
+            # Never `clear()`: a stateless module may be running on another stage at this moment.
+            for name in table.keys() - content.keys():
+                del table[name]
+            table.update(content)

@@ -42,10 +42,11 @@ def current_stream(device: torch.device) -> Stream:
     return module.current_stream(device) if module else NoStream(device)
 
 
-def copy_stream(device: torch.device, stage: int, microbatch: int) -> Stream:
-    """A stream for one task's copies, so that they overlap with other tasks' layers."""
-    module = stream_module(device)
-    return _lasting_stream(module, device, stage, microbatch) if module else NoStream(device)
+def copy_stream(beside: Stream, stage: int, microbatch: int) -> Stream:
+    """A stream for one task's copies, so that they overlap with the layers that run `beside`."""
+    if isinstance(beside, NoStream):
+        return beside
+    return _lasting_stream(stream_module(beside.device), beside.device, stage, microbatch)
 
 
 @functools.cache  # the allocator reuses memory only within a stream

@@ -10,8 +10,8 @@ made to follow a schedule; `step` follows one by itself, and leaves them out.
 """
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -160,7 +160,7 @@ class ForwardTask:
         self.parcel = self.parcel.holding(plumbing(self.parcel.contents, *args, **details))
 
     def _copy_stream(self, stage: int) -> streams.Stream:
-        return streams.copy_stream(self.call.devices[stage], stage, self.place.microbatch)
+        return streams.copy_stream(self.call.compute_streams[stage], stage, self.place.microbatch)
 
 
 class _Layers:
@@ -170,54 +170,42 @@ class _Layers:
         self.call, self.place = call, place
         self.changed_inputs = False
         self._phony: Tensor | None = None
-        self._joins_late = False
+        self._joins_at: str | None = None
 
     def join_later(self, phony: Tensor) -> None:
         """Join at the first trainable layer: before it, the data should need no gradient."""
-        self._phony, self._joins_late = phony, True
+        if (layer := self.call.first_trainable(self.place.stage)) is not None:
+            self._phony, self._joins_at = phony, layer
 
     def run(self, shape: Parcel, tensors: list[Tensor]) -> tuple[Parcel, list[Tensor]]:
         stage, inputs = self.place.stage, shape.holding(tensors)
         versions = [torch_internals.version(tensor) for tensor in tensors]
         args = inputs.value if stage == 0 else (inputs.value,)
-        with use_store(dict(inputs.skips)) as skips, self._visiting() as before_layer:
-            value = self.call.stages[stage](*args, before_layer=before_layer)
+        with use_store(dict(inputs.skips)) as skips:
+            value = self.call.stages[stage](*args, before_layer=self._before_layer)
         self.changed_inputs = versions != [torch_internals.version(tensor) for tensor in tensors]
 
         outputs, template = flatten(value, f"the output of stage {stage}")
         self.place.enter_layer(None)
-        whole_inputs = [inputs.tensors[index] for index in inputs.whole]
-        whole = frozenset(
+        whole_inputs = {id(inputs.tensors[index]) for index in inputs.whole}
+        whole = [
             index
             for index, output in enumerate(outputs)
-            if isinstance(output, nn.Parameter) or any(output is each for each in whole_inputs)
-        )
-        parcel = Parcel(template, outputs, whole, skips)
+            if id(output) in whole_inputs or isinstance(output, nn.Parameter)
+        ]
+        parcel = Parcel(template, outputs, frozenset(whole), skips)
         return parcel, parcel.contents
 
-    @contextmanager
-    def _visiting(self) -> Iterator[Callable[[str, nn.Module, Arguments], Arguments]]:
-        must_join = self._joins_late
-
-        def before_layer(name: str, layer: nn.Module, args: Arguments) -> Arguments:
-            nonlocal must_join
-            if self.call.is_abandoned:
-                raise Abandoned
-            self.place.enter_layer(name)
-            if must_join and any(parameter.requires_grad for parameter in layer.parameters()):
-                must_join = False
-                return self._joined(args)
-            return args
-
-        try:
-            yield before_layer
-        finally:
-            self._phony = None
+    def _before_layer(self, name: str, args: Arguments) -> Arguments:
+        if self.call.is_abandoned:
+            raise Abandoned
+        self.place.enter_layer(name)
+        return self._joined(args) if name == self._joins_at else args
 
     def _joined(self, args: Arguments) -> Arguments:
         tensors, template = flatten(args)
         with torch_internals.unseen():
-            phony = self._phony
+            phony, self._phony = self._phony, None
             if phony is None:  # a recompute only has to look the same
                 phony = new_phony(self.call.devices[self.place.stage]).requires_grad_()
             return fill(template, join_all(tensors, phony, purpose="order"))

@@ -123,6 +123,13 @@ def set_node_number(node: Node, number: int) -> None:
     node._set_sequence_nr(number)
 
 
+def apply_function(function: type[torch.autograd.Function], *args: Any) -> Any:
+    """`function.apply(*args)` without its preparations for `torch.func`, a quarter of its time."""
+    if torch._C._are_functorch_transforms_active():
+        return function.apply(*args)
+    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+
+
 def is_python_node(node: Node) -> bool:
     """Whether the node belongs to an `autograd.Function` written in Python."""
     return isinstance(node, torch.autograd.function.BackwardCFunction)
@@ -368,15 +375,18 @@ def intercepting() -> AbstractContextManager[Any]:
     return torch._C._IncludeDispatchKeyGuard(_dispatch_key(_SPARE_KEY))
 
 
+def not_intercepting() -> AbstractContextManager[Any]:
+    """Switch it off again, for a draw of the engine's own."""
+    return torch._C._SetExcludeDispatchKeyGuard(_dispatch_key(_SPARE_KEY), True)
+
+
 class unseen:
-    """Inside this, no mode and no interception sees the engine's own operators."""
+    """Inside this, no mode sees the engine's own operators."""
 
     def __enter__(self) -> None:
-        self._guards = (
-            torch._C._SetExcludeDispatchKeyGuard(_dispatch_key(_SPARE_KEY), True),
-            torch._C._DisableTorchDispatch(),
-            torch._C.DisableTorchFunction(),
-        )
+        self._guards: list[Any] = [torch._C.DisableTorchFunction()]
+        if torch._C._len_torch_dispatch_stack():
+            self._guards.append(torch._C._DisableTorchDispatch())
         for guard in self._guards:
             guard.__enter__()
 

@@ -277,6 +277,21 @@ def test_intercepting(x):
         assert x.sum() == 4  # all else falls through
 
 
+def test_not_intercepting(x):
+    draws = Draws()
+    with draws.active(), internals.not_intercepting():
+        torch.rand(2)
+    assert draws.count == 0
+
+
+def test_apply_function(x):
+    class Twice(torch.autograd.Function):
+        forward = backward = staticmethod(lambda ctx, tensor: 2 * tensor)
+
+    internals.apply_function(Twice, x).sum().backward()
+    assert (x.grad == 2).all()
+
+
 def test_unseen(x):
     with FlopCounterMode(display=False) as counter, torch.device("meta"), internals.unseen():
         assert (x @ torch.ones(2, 2)).is_cpu

@@ -1,8 +1,6 @@
 """Where stashed tensors lie until they are popped: one dict per thread, or a task's own."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from torch import Tensor
 
@@ -17,10 +15,15 @@ def current_store() -> Store:
     return vars(_local).setdefault("store", {})
 
 
-@contextmanager
-def use_store(store: Store) -> Iterator[Store]:
-    outer, _local.store = current_store(), store
-    try:
-        yield store
-    finally:
-        _local.store = outer
+class use_store:
+    """Make `store` this thread's for the length of a block."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def __enter__(self) -> Store:
+        self._outer, _local.store = current_store(), self._store
+        return self._store
+
+    def __exit__(self, *error: object) -> None:
+        _local.store = self._outer
