@@ -1,5 +1,6 @@
 """Every figure is a ratio of medians from one run, with the contenders taking turns."""
 
+import random
 import statistics
 import subprocess
 import sys
@@ -36,11 +37,11 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def medians(*contenders: Callable[[], object], rounds: int, warm_up: int = 2) -> list[float]:
-    """Each contender's median seconds. Who goes first rotates, so that none is always cold."""
+    """Each contender's median seconds. The order is shuffled: each leaves a heap to the next."""
     times: list[list[float]] = [[] for _ in contenders]
-    for number in range(warm_up + rounds):
-        for turn in range(len(contenders)):
-            index = (number + turn) % len(contenders)
+    draw = random.Random(0)
+    for _ in range(warm_up + rounds):
+        for index in draw.sample(range(len(contenders)), len(contenders)):
             times[index].append(seconds(contenders[index]))
     return [statistics.median(each[warm_up:]) for each in times]
 

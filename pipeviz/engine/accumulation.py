@@ -21,7 +21,6 @@ class Totals:
 
     def __init__(self, stages: int) -> None:
         self._sums: list[dict[Tensor, Tensor]] = [{} for _ in range(stages)]
-        self._owned: list[set[Tensor]] = [set() for _ in range(stages)]
         self._hooks: dict[Tensor, dict[int, Any]] | None = {}
         self._lock = threading.Lock()
 
@@ -44,22 +43,17 @@ class Totals:
                         hooks.clear()
 
     def add(self, stage: int, weights: Sequence[Tensor], gradients: Sequence[Gradient]) -> None:
-        sums, owned = self._sums[stage], self._owned[stage]
+        sums = self._sums[stage]
         for weight, gradient in zip(weights, gradients, strict=True):
             if gradient is None:
                 continue
             total = sums.get(weight)
             if total is None:
-                sums[weight] = (
-                    gradient  # perhaps a view, or another weight's too: not ours to change
-                )
+                sums[weight] = gradient.clone()  # it may be a view, or another weight's too
             elif total.layout != torch.strided:
                 sums[weight] = gradient + total
-            elif weight in owned:
-                total += gradient
             else:
-                sums[weight] = total + gradient
-                owned.add(weight)
+                total += gradient
 
     def deliver(self, others: Sequence[tuple[GradientEdge, Tensor]]) -> None:
         """Add the totals to `.grad`, in one backward pass that also starts from `others`."""

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -132,13 +133,16 @@ def apply_function(function: type[torch.autograd.Function], *args: Any) -> Any:
 
 def is_python_node(node: Node) -> bool:
     """Whether the node belongs to an `autograd.Function` written in Python."""
-    return isinstance(node, torch.autograd.function.BackwardCFunction)
+    return isinstance(node, BackwardCFunction)
 
 
 def node_outputs(node: Node) -> tuple[tuple[torch.dtype, tuple[int, ...]], ...]:
     """The dtype and shape of what the node's forward returned."""
-    outputs = node._input_metadata
-    return tuple([(out.dtype, () if out.is_nested_tensor else tuple(out.shape)) for out in outputs])
+    return tuple(map(_dtype_and_shape, node._input_metadata))
+
+
+def _dtype_and_shape(output: Any) -> tuple[torch.dtype, tuple[int, ...]]:
+    return output.dtype, () if output.is_nested_tensor else tuple(output.shape)
 
 
 @functools.cache
@@ -150,7 +154,9 @@ def _saved_attributes(node_type: type) -> list[tuple[str, str]]:
 def saved_by(node: Node) -> list[tuple[str, Any]]:
     """What a node saved, by name: a tensor, or what a pack hook gave. No unpack hook runs."""
     found = []
-    for attribute, name in _saved_attributes(type(node)):  # type: ignore[arg-type]
+    # A Python node's class must stay out of the cache: it may close over tensors.
+    node_type = BackwardCFunction if isinstance(node, BackwardCFunction) else type(node)
+    for attribute, name in _saved_attributes(node_type):  # type: ignore[arg-type]
         try:
             saved = getattr(node, attribute)
         except RuntimeError:  # backward has freed it

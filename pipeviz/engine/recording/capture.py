@@ -63,25 +63,28 @@ class GraphCapture:
 
     def add(self, roots: Iterable[torch_internals.Node | None]) -> Found:
         """Capture what leads to `roots` and is not captured yet."""
-        found, key, tags = Found([], []), self._key, self._tags
+        found, key = Found([], []), self._key
+        tags, looks, links = self._tags, self._looks, self._links
         unexplored: list[tuple[Any, Tag, int]] = []
 
         def index_of(node: Any, reached_from: Tag | None) -> int | None:
-            if (index := node.metadata.get(key)) is not None:
-                return index
+            notes = node.metadata
+            if key in notes:
+                return notes[key]
             tag, index = tag_of(node) or _OUTSIDE, len(tags)
-            if tag is not reached_from and self._is_foreign(tag) and not self._whole:
-                return None
-            if (leaf := leaf_of(node)) is not None:
-                index = self._leaf_index(leaf)
-            elif tag is not reached_from and tag.kind == "op":
-                found.entrances.append((tag, node))
-            node.metadata[key] = index
-            if index == len(tags):
-                look = _look(node, tag, found)
-                self._looks.append(self._known_looks.setdefault(look, look))
-                tags.append(tag)
-                unexplored.append((node, tag, index))
+            if tag is not reached_from or tag is _OUTSIDE:  # else it is one more node of a layer
+                if self._is_foreign(tag) and not self._whole:
+                    return None
+                if (leaf := leaf_of(node)) is not None:
+                    if (first := self._leaf_index(leaf)) != index:
+                        notes[key] = first
+                        return first
+                elif tag is not reached_from and tag.kind == "op":
+                    found.entrances.append((tag, node))
+            notes[key], look = index, _look(node, tag, found)
+            looks.append(self._known_looks.setdefault(look, look))
+            tags.append(tag)
+            unexplored.append((node, tag, index))
             return index
 
         for root in filter(None, roots):
@@ -90,7 +93,7 @@ class GraphCapture:
             node, tag, target = unexplored.pop()
             for position, (source, _) in enumerate(node.next_functions):
                 if source is not None and (start := index_of(source, tag)) is not None:
-                    self._links += start, target, position
+                    links += start, target, position
         return found
 
     def hand_off(self, source: torch_internals.Node, leaf: torch_internals.Node) -> None:
@@ -144,22 +147,19 @@ class GraphCapture:
 
 
 def _look(node: torch_internals.Node, tag: Tag, found: Found) -> _Look:
-    saved = []
+    saved: tuple[Any, ...] = ()
     for label, value in torch_internals.saved_by(node):
         found.saved.append((tag, value))
-        if type(value) is Slot or (isinstance(value, Tensor) and not value.is_nested):
-            saved.append((label, value.dtype, tuple(value.shape), type(value) is Slot))
+        is_dropped = type(value) is Slot
+        if is_dropped or (isinstance(value, Tensor) and not value.is_nested):
+            saved += ((label, value.dtype, value.shape, is_dropped),)
     name = type(node).__name__
-    return (
-        node.name() if name == "CppFunction" else name,
-        torch_internals.node_outputs(node),
-        tuple(saved),
-    )
+    return node.name() if name == "CppFunction" else name, torch_internals.node_outputs(node), saved
 
 
 @functools.lru_cache(maxsize=4096)
 def _info(dtype: torch.dtype, shape: tuple[int, ...]) -> TensorInfo:
-    return TensorInfo(describe.dtype_name(dtype), shape)
+    return TensorInfo(describe.dtype_name(dtype), tuple(shape))
 
 
 def run_behind(value: Any) -> Run:
