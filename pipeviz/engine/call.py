@@ -61,10 +61,11 @@ class Call:
         self.statistics = DeferredStatistics(pipe) if pipe.deferred_batch_norm else None
         self.is_abandoned = False
 
-        # `torch.func` supports neither hooks on saved tensors nor our nodes, and needs neither.
+        # `torch.func` supports no hooks on saved tensors, our nodes or our streams, and needs none.
         self.is_plain = torch_internals.under_function_transform()
         if self.is_plain:
             self.without.add("portals")
+            self.compute_streams = list(map(streams.NoStream, self.devices))  # `to` waits by itself
         self._checkpoint = checkpoint_mode(pipe)
         self.is_parallel = (
             pipe.parallel and self.context.can_leave_thread and not share_state(self.stages)

@@ -24,6 +24,7 @@ from pipeviz.engine.plumbing import (
     substitute,
 )
 from pipeviz.engine.stream import NoStream, Stream
+from pipeviz.engine.torch_internals import under_function_transform
 
 
 class Copy(Plumbing):
@@ -62,10 +63,11 @@ def copy(
     tensors: Sequence[Tensor], source: Stream, destination: Stream, **details: Any
 ) -> list[Tensor]:
     """Move `tensors` from one stage's copy stream to the next's."""
-    lanes = needing_gradients(tensors)
-    others = [tensor for tensor in tensors if not any(tensor is lane for lane in lanes)]
-    moved = substitute(tensors, others, streams.transfer(others, source, destination))
-    if not lanes and source.device == destination.device:
+    lanes, moved = needing_gradients(tensors), list(tensors)
+    if len(lanes) < len(tensors):
+        others = [tensor for tensor in tensors if not any(tensor is lane for lane in lanes)]
+        moved = substitute(tensors, others, streams.transfer(others, source, destination))
+    if not lanes and (source.device == destination.device or under_function_transform()):
         return moved
     details |= {"source": str(source.device), "destination": str(destination.device)}
     return substitute(

@@ -3,6 +3,7 @@
 import copy
 
 import pytest
+import torch
 from torch import nn
 
 import pipeviz as pv
@@ -54,6 +55,14 @@ def test_every_read_follows_its_write(options, mode, way, monkeypatch):
     gpus, _ = run_on_fake_gpus(monkeypatch, way, checkpoint=mode, **options)
     assert gpus.faults == set()
     assert gpus.copies
+
+
+def test_torch_func_crosses_devices(monkeypatch):
+    model, x = nn.Sequential(linear(), nn.Tanh(), linear()), rows()
+    pipe = pipeline(model, [2, 1])
+    FakeGpus(pipe, monkeypatch)
+    got = torch.func.grad(lambda x: pipe(x).sum())(x)
+    assert_same(got, torch.func.grad(lambda x: model(x).sum())(x))
 
 
 def test_each_task_copies_on_a_stream_of_its_own(monkeypatch):
