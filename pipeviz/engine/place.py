@@ -78,7 +78,7 @@ class Place:
     def adopt(self, plumbing: Node) -> None:
         """Plumbing that is made among this task's layers ranks with them."""
         if self._first_numbers:
-            self.claim(source for source, _ in plumbing.next_functions)
+            self.claim([source for source, _ in plumbing.next_functions])
             number = torch_internals.node_number(plumbing)
             torch_internals.set_node_number(plumbing, number + _rise())
 

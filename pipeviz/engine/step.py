@@ -10,7 +10,8 @@ The sender keeps only the place, so its output is freed as soon as the receiver 
 
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -69,12 +70,18 @@ def _follow(schedule: Schedule, call: Call, tasks: "_Tasks") -> None:
     progress = threading.Condition()
     is_stopping = False
 
-    def stop() -> None:
+    @contextmanager
+    def stopping_all_on_error() -> Iterator[None]:
         nonlocal is_stopping
-        with progress:
-            is_stopping = True
-            progress.notify_all()
+        try:
+            yield
+        except BaseException:
+            with progress:
+                is_stopping = True
+                progress.notify_all()
+            raise
 
+    @stopping_all_on_error()
     def work_through(row: Sequence[Action]) -> None:
         for action in row:
             if action.kind in "BI" and not is_stopping:
@@ -90,11 +97,11 @@ def _follow(schedule: Schedule, call: Call, tasks: "_Tasks") -> None:
                 done.add(action)
                 progress.notify_all()
 
-    with call.workers(schedule.rank_of_stage) as workers:
+    with call.workers(schedule.rank_of_stage) as workers, stopping_all_on_error():
         # Alone, the calling thread takes all the rows, in an order that never has to wait.
         rows = schedule.rows if call.is_parallel else [list(time_actions(schedule.rows))]
         jobs = (partial(call.context.run, partial(work_through, row)) for row in rows)
-        workers.run(dict(enumerate(jobs)), on_error=stop)
+        workers.run(dict(enumerate(jobs)))
 
 
 class _Link:

@@ -57,22 +57,20 @@ class ForwardTask:
         """Bring the inputs to this stage. In backward, `phony`'s fork will wait for this task."""
         stage, own_stream = self.place.stage, self._copy_stream(self.place.stage)
         with assigned(current_place, self.place):
-            if stage == 0:
-                self._apply(lambda tensors: [each.to(own_stream.device) for each in tensors])
-            else:
-                details = self._carried() if self.parcel.skips else {}
-                self._apply(transport.copy, self._copy_stream(stage - 1), own_stream, **details)
+            self.parcel = self.parcel.holding(self._copied(own_stream))
             for key in [key for key in portals if self.call.popped_at[key] == stage]:
                 portal, lane, origin = portals.pop(key)
                 lane = portal.copy(self._copy_stream(origin), own_stream, lane)
                 self.parcel.skips[key] = portal.orange(lane)
-            self._can_join = any(map(can_join, self.parcel.contents))
-            if phony is not None and needing_gradients(self.parcel.contents):
-                self._apply(join_all, phony, purpose="order")
+            tensors = self.parcel.contents
+            self._can_join = any(map(can_join, tensors))
+            if phony is not None and (needing_gradients(tensors) or self._trains_at_once()):
+                tensors = join_all(tensors, phony, purpose="order")
             elif phony is not None:
                 self._layers.join_later(phony)
             if stage > 0:
-                self._apply(transport.wait, own_stream, self._compute_stream)
+                tensors = transport.wait(tensors, own_stream, self._compute_stream)
+            self.parcel = self.parcel.holding(tensors)
 
     def compute(self, loss: Callable[[Any], Tensor] | None = None) -> None:
         """Run the layers and, on `step`'s last stage, the loss."""
@@ -90,28 +88,29 @@ class ForwardTask:
         ):
             report.took(inputs.contents)
             self.parcel = self._run_layers(draws, report)
-            place.claim(tensor.grad_fn for tensor in self.parcel.contents)
             if self.recomputation:
-                self._apply(mark_checkpoint)
+                self.parcel = self.parcel.holding(mark_checkpoint(self.parcel.contents))
+            place.claim([tensor.grad_fn for tensor in self.parcel.contents])
             if loss:
                 place.enter_layer("loss")
                 self.parcel = Parcel(Hole(0), [loss(self.parcel.value)])
                 place.enter_layer(None)
-                place.claim(tensor.grad_fn for tensor in self.parcel.contents)
+                place.claim([tensor.grad_fn for tensor in self.parcel.contents])
             report.built(inputs, self.parcel, self.recomputation)
 
     def send(self, portals: Portals) -> Tensor | None:
         """Make the outputs ready to leave. Returns a phony for the stage's next task to join."""
         call, stage, phony = self.call, self.place.stage, None
         with assigned(current_place, self.place):
+            tensors = self.parcel.contents
             if not self._is_last:
-                self._apply(transport.wait, self._compute_stream, self._copy_stream(stage))
+                tensors = transport.wait(tensors, self._compute_stream, self._copy_stream(stage))
             if self.recomputation and not call.is_step:
-                self._apply(add_recompute, self.recomputation)
+                tensors = add_recompute(tensors, self.recomputation)
             has_successor = self.place.microbatch < call.microbatches - 1 and self._can_join
             if has_successor and not call.is_step and "dependencies" not in call.without:
-                forked, phony = fork_all(self.parcel.contents, purpose="order")
-                self.parcel = self.parcel.holding(forked)
+                tensors, phony = fork_all(tensors, purpose="order")
+            self.parcel = self.parcel.holding(tensors)
             if "portals" not in call.without:
                 for key, skip in self.parcel.skips.items():
                     portal = skip_portal(key.name, skip, spans_passes=call.is_step)
@@ -149,15 +148,25 @@ class ForwardTask:
         )
         return outputs
 
-    def _carried(self) -> dict[str, list[Any]]:
-        """Without portals, skips ride along in the main lane's copies."""
-        return {
-            "carried": [key.name for key in self.parcel.skips],
-            "carried_to": [self.call.popped_at[key] for key in self.parcel.skips],
-        }
+    def _trains_at_once(self) -> bool:
+        """Whether the caller's data goes, as a copy, straight into a trainable layer."""
+        if self.place.stage > 0 or not self.call.copy_inputs:
+            return False
+        if any(tensor.is_inference() for tensor in self.parcel.contents):  # only its copy can join
+            return False
+        first_layer = next(iter(torch_internals.children(self.call.stages[0])))
+        return self.call.first_trainable(0) == first_layer
 
-    def _apply(self, plumbing: Callable[..., list[Tensor]], *args: Any, **details: Any) -> None:
-        self.parcel = self.parcel.holding(plumbing(self.parcel.contents, *args, **details))
+    def _copied(self, own_stream: streams.Stream) -> list[Tensor]:
+        stage, tensors, details = self.place.stage, self.parcel.contents, {}
+        if stage == 0:
+            return [tensor.to(own_stream.device) for tensor in tensors]
+        if riders := self.parcel.skips:  # without portals, skips ride along with the main lane
+            details = {
+                "carried": [key.name for key in riders],
+                "carried_to": [self.call.popped_at[key] for key in riders],
+            }
+        return transport.copy(tensors, self._copy_stream(stage - 1), own_stream, **details)
 
     def _copy_stream(self, stage: int) -> streams.Stream:
         return streams.copy_stream(self.call.compute_streams[stage], stage, self.place.microbatch)

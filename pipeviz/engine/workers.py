@@ -17,10 +17,11 @@ class Workers:
 
     def __init__(self, count: int, sharing_cores: int, name: str) -> None:
         self._inboxes: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in range(count)]
-        self._outbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._outboxes: list[queue.SimpleQueue[None]] = [queue.SimpleQueue() for _ in range(count)]
+        self._errors: list[BaseException] = []
         self._sharing_cores, self._name = max(1, sharing_cores), name
         self._threads: list[threading.Thread] = []
-        self._running = 0
+        self._is_busy = False
 
     def __enter__(self) -> Self:
         cores = torch.get_num_threads()
@@ -32,8 +33,8 @@ class Workers:
                 thread.daemon = True
                 thread.start()
                 self._threads.append(thread)
-            for _ in self._threads:
-                self._outbox.get()
+            for outbox in self._outboxes:
+                outbox.get()
         except BaseException:
             self.__exit__()
             raise
@@ -44,49 +45,39 @@ class Workers:
     def __exit__(self, *error: object) -> None:
         for inbox in self._inboxes:
             inbox.put(None)
-        if not self._running:  # after an interrupt, a running layer finishes in the background
+        if not self._is_busy:  # after an interrupt, a running layer finishes in the background
             for thread in self._threads:
                 thread.join()
 
-    def run(
-        self, jobs: dict[int, Callable[[], None]], on_error: Callable[[], None] = lambda: None
-    ) -> None:
-        """Run each job on its worker. When all have ended, raise the first error, if any.
-
-        `on_error` is called as soon as a job fails or the caller is interrupted.
-        """
+    def run(self, jobs: dict[int, Callable[[], None]]) -> None:
+        """Run each job on its worker. When all have ended, raise the first error, if any."""
         if not self._threads:
             for job in jobs.values():
                 job()
             return
-        errors: list[BaseException] = []
-        try:
-            for index, job in jobs.items():
-                self._running += 1
-                self._inboxes[index].put(job)
-            while self._running:
-                with suppress(queue.Empty):
-                    errors += self._outbox.get(timeout=_POLL_SECONDS)
-                    self._running -= 1
-                if errors:
-                    on_error()
-            if errors:
-                raise errors[0]
-        except BaseException:
-            on_error()
-            raise
-        finally:
-            errors.clear()  # the traceback holds this frame: that would be a cycle of tensors
+        self._is_busy = True
+        for index, job in jobs.items():
+            self._inboxes[index].put(job)
+        for index in reversed(jobs):  # the last to start tends to end last, so we wake only once
+            self._wait_for(index)
+        self._is_busy = False
+        if self._errors:
+            raise self._errors[0]
+
+    def _wait_for(self, index: int) -> None:
+        while True:
+            with suppress(queue.Empty):
+                return self._outboxes[index].get(timeout=_POLL_SECONDS)
 
     def _work(self, index: int, cores: int) -> None:
         torch.get_num_threads()  # the first call in a thread resets its count, so make it now
         torch.set_num_threads(cores)
-        self._outbox.put(None)
+        self._outboxes[index].put(None)
         while job := self._inboxes[index].get():
             try:
                 job()
             except BaseException as error:
-                self._outbox.put([error])
-            else:
-                self._outbox.put([])
+                self._errors.append(error)
             del job
+            self._outboxes[index].put(None)
+        self._errors.clear()  # their tracebacks lead back here: that would be a cycle of tensors

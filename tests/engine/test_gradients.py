@@ -221,3 +221,14 @@ def test_gradients_add_to_what_is_there(way):
         train(pipe, x, y, way)
         train(plain, x, y)
     assert_same(gradients(pipe), gradients(plain))
+
+
+@each_mode
+def test_data_that_was_made_in_inference_mode(mode):
+    model, x, y = nn.Sequential(linear(), linear()), rows(), rows()
+    plain = copy.deepcopy(model)
+    with torch.inference_mode():
+        features = x.clone()
+    train(pipeline(model, [1, 1], checkpoint=mode), features, y)
+    train(plain, x, y)
+    assert_same(gradients(model), gradients(plain))
