@@ -136,7 +136,7 @@ class Snapshot:
         """Put the old state back, with copies for buffers; afterwards, return to the present."""
         with self._turn, ExitStack() as undo:
             if self._tables_hold():
-                undo.callback(lambda: self._tables_hold() or _assign(self._live, self._old))
+                undo.callback(self._wipe_marks)
             else:
                 undo.callback(_assign, self._live, [dict(live) for live in self._live])
                 for entry in self._copied:
@@ -147,6 +147,10 @@ class Snapshot:
                 if (tensor := watched.tensor()) is not None:
                     _restore_tensor(tensor, watched, undo)
             yield
+
+    def _wipe_marks(self) -> None:
+        if not self._tables_hold():
+            _assign(self._live, self._old)
 
     def _tables_hold(self) -> bool:
         """Whether the modules hold the very same objects as they did, and none had to be copied."""
