@@ -4,6 +4,7 @@ import copy
 import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 
 import torch
 import torchgpipe
@@ -11,10 +12,19 @@ from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
 import pipeviz as pv
+from benchmarks.bare import bare_1f1b
 from benchmarks.measuring import Figure, both, medians, seconds
 
 STAGES, CHUNKS = 2, 8
 MODES = ("never", "except_last")
+COMPARISONS = (
+    ("`step`", "torchgpipe", 0.85),
+    ("two bare threads", "torchgpipe", None),
+    ("`step`", "the unsplit model", None),
+    ("`pipe(x)`", "torchgpipe", 1.0),
+    ("recorded `step`", "`step`", 1.1),
+    ("recorded `pipe(x)`", "`pipe(x)`", 1.1),
+)
 
 
 def mlp(layers: int, width: int, rows: int) -> tuple[nn.Sequential, Tensor]:
@@ -57,30 +67,32 @@ def first_look(work: Callable[[], None]) -> float:
     return statistics.median(seconds(trace.summary) for trace in traces)
 
 
+def against_peers(name: str, mode: str) -> Iterator[Figure]:
+    model, x = MODELS[name]()
+    ours, theirs = cut(pv.GPipe, model, mode), cut(torchgpipe.GPipe, model, mode)
+    step, call = partial(by_step, ours, x), partial(by_backward, ours, x)
+    contenders = {
+        "`step`": step,
+        "`pipe(x)`": call,
+        "recorded `step`": partial(recorded, step),
+        "recorded `pipe(x)`": partial(recorded, call),
+        "torchgpipe": partial(by_backward, theirs, x),
+        "the unsplit model": partial(by_backward, model, x),
+    }
+    if mode == "never":
+        contenders["two bare threads"] = partial(bare_1f1b, copy.deepcopy(model), x, CHUNKS)
+    times = dict(zip(contenders, medians(*contenders.values(), rounds=40), strict=True))
+    for work, against, goal in COMPARISONS:
+        if work in times:
+            pair = times[work], times[against]
+            yield Figure(f"{work}, {name}, `{mode}`", against, pair[0] / pair[1], both(*pair), goal)
+    if mode == "except_last":
+        yield Figure(f"first use of a trace, {name}", "", 1000 * first_look(call), unit=" ms")
+
+
 def measure() -> Iterator[Figure]:
-    for name, build in MODELS.items():
-        model, x = build()
-        for mode in MODES:
-            ours, theirs = cut(pv.GPipe, model, mode), cut(torchgpipe.GPipe, model, mode)
-            step, call = partial(by_step, ours, x), partial(by_backward, ours, x)
-            others = partial(by_backward, theirs, x), partial(by_backward, model, x)
-            watched = partial(recorded, step), partial(recorded, call)
-            stepped, called, peer, plain, *with_record = medians(
-                step, call, *others, *watched, rounds=25
-            )
-            case = f"{name}, `{mode}`"
-            yield Figure(f"`step`, {case}", "torchgpipe", stepped / peer, both(stepped, peer), 0.85)
-            yield Figure(
-                f"`step`, {case}", "the unsplit model", stepped / plain, both(stepped, plain)
-            )
-            yield Figure(f"`pipe(x)`, {case}", "torchgpipe", called / peer, both(called, peer), 1.0)
-            for way, on, off in zip(
-                ("step", "pipe(x)"), with_record, (stepped, called), strict=True
-            ):
-                yield Figure(
-                    f"recorded `{way}`, {case}", "not recording", on / off, both(on, off), 1.1
-                )
-        yield Figure(f"first use of a trace, {case}", "", 1000 * first_look(call), unit=" ms")
+    for name, mode in product(MODELS, MODES):
+        yield from against_peers(name, mode)
 
     model, x = mlp(4, 16, 32)
     for mode in MODES:

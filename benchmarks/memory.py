@@ -40,7 +40,7 @@ def _round_trip(microbatches: int, path: Path) -> None:
 def scaling() -> Iterator[Figure]:
     with tempfile.TemporaryDirectory() as folder:
         sizes = [partial(_round_trip, count, Path(folder) / "run.json") for count in (1024, 102)]
-        large, small = medians(*sizes, rounds=5, warm_up=1)
+        large, small = medians(*sizes, rounds=9, warm_up=1)
         peaks = []
         for work in sizes:
             tracemalloc.start()
