@@ -12,9 +12,9 @@ from pipeviz.trace.trace import Trace
 from pipeviz.views.bundle import standalone
 from pipeviz.views.drawing.page import WIDTH
 from pipeviz.views.drawing.shapes import Drawing
+from pipeviz.views.drawing.svg import static_image
 from pipeviz.views.scene import pack_scene
 from pipeviz.views.timeline import timeline_drawing
-from pipeviz.views.understudy import static_image
 
 _MAX_EVENTS = 300_000  # beyond this, nobody should wait for an explorer that they did not ask for
 

@@ -5,21 +5,10 @@ is on the page, and hide the widget's output ("model not found") while it is not
 drops the rules drops widgets too, and so shows the picture alone.
 """
 
-from base64 import b64encode
-from html import escape
 from typing import Any
 
-from pipeviz.views.drawing.picture import Picture
 from pipeviz.views.drawing.shapes import Drawing
-
-
-def static_image(drawing: Drawing) -> str:
-    """A drawing as an `<img>`, the one form that every notebook viewer lets through."""
-    svg = b64encode(Picture(drawing).svg().encode()).decode()
-    return (
-        f'<img src="data:image/svg+xml;base64,{svg}" alt="{escape(drawing.title)}" '
-        'style="max-width:100%">'
-    )
+from pipeviz.views.drawing.svg import static_image
 
 
 def display_with_understudy(widget: Any, drawing: Drawing) -> None:

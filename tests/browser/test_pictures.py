@@ -17,12 +17,21 @@ def shown_images(page):
 
 def test_a_picture_shows_once_in_a_running_notebook_and_in_an_untrusted_one(lab):
     path = lab.run(CELL)
-    assert shown_images(lab.page) == ["data:image/svg+xml"]
+    assert shown_images(lab.page) == ["data:image/svg+xml;base64"]
     lab.command("docmanager:save")
     notebook = nbformat.read(path, as_version=4)
     notebook.cells[0].source += " "  # no longer the notebook that was signed
     lab.open(notebook)
-    assert shown_images(lab.page) == ["data:image/png;base64"]
+    assert shown_images(lab.page) == ["data:image/svg+xml;base64"]
+
+
+def test_a_picture_shrinks_to_a_narrow_cell(lab):
+    lab.page.set_viewport_size({"width": 700, "height": 1000})
+    lab.run(CELL.replace("2, 2", "4, 8"))
+    shown_images(lab.page)
+    image = lab.page.locator(IMAGES)
+    box = image.bounding_box()
+    assert box["x"] + box["width"] <= 700 < image.evaluate("image => image.naturalWidth")
 
 
 def test_a_browser_sets_no_label_wider_than_the_layout_measured(page):

@@ -8,7 +8,7 @@ from typing import Any
 
 from pipeviz.disk import PathLike, write_atomically
 from pipeviz.views.drawing.shapes import Drawing
-from pipeviz.views.drawing.svg import to_svg
+from pipeviz.views.drawing.svg import static_image, to_svg
 from pipeviz.views.drawing.theme import theme_named
 
 # A larger PNG takes seconds and hundreds of megabytes, and few programs open it.
@@ -69,12 +69,12 @@ class Picture:
     def _repr_mimebundle_(
         self, include: Container[str] | None = None, exclude: Container[str] | None = None
     ) -> dict[str, Any]:
-        # A notebook shows one of these: the SVG, or the PNG while the notebook is not trusted.
         scale = min(1, _PREVIEW_WIDTH / self.drawing.width)
-        makers = {
-            "image/svg+xml": self.svg,
-            "image/png": lambda: b64encode(self.png(scale)).decode(),
-        }
+        makers = {"image/png": lambda: b64encode(self.png(scale)).decode()}
+        if scale == 1:
+            makers["text/html"] = lambda: static_image(self.drawing, self._theme)
+        else:  # it would shrink past reading, and a bare SVG scrolls instead
+            makers["image/svg+xml"] = self.svg
         return {
             kind: make()
             for kind, make in makers.items()

@@ -1,11 +1,12 @@
 """Writes a drawing as SVG with real text. It needs no matplotlib, and so it is quick."""
 
+from base64 import b64encode
 from html import escape
 from zlib import crc32
 
 from pipeviz.views.drawing.lettering import BASELINE, printable
 from pipeviz.views.drawing.shapes import DASHES, Box, Drawing, Path, Shape, Text
-from pipeviz.views.drawing.theme import FONTS, PATTERNS, TILES, Theme
+from pipeviz.views.drawing.theme import FONTS, PATTERNS, THEMES, TILES, Theme
 
 
 def to_svg(drawing: Drawing, theme: Theme) -> str:
@@ -35,6 +36,15 @@ def to_svg(drawing: Drawing, theme: Theme) -> str:
             *(_element(shape, paints) for shape in drawing.shapes),
             "</svg>\n",
         ]
+    )
+
+
+def static_image(drawing: Drawing, theme: Theme = THEMES["light"]) -> str:
+    """The drawing as an `<img>`: every notebook viewer lets it through, and shrinks it to fit."""
+    svg = b64encode(to_svg(drawing, theme).encode()).decode()
+    return (
+        f'<img src="data:image/svg+xml;base64,{svg}" alt="{escape(drawing.title)}" '
+        'style="max-width:100%">'
     )
 
 

@@ -110,8 +110,13 @@ def test_names_stay_text(tmp_path):
 
 def test_a_notebook_gets_one_output_with_a_form_for_untrusted_viewers(picture):
     data, _ = DisplayFormatter().format(picture)
-    assert set(data) == {"image/svg+xml", "image/png", "text/plain"}
+    assert set(data) == {"text/html", "image/png", "text/plain"}
     assert data["text/plain"] == "<Picture: GPipe · 2 stages × 2 micro-batches>"
+
+
+def test_a_very_wide_picture_is_not_shrunk_to_the_cell():
+    data, _ = DisplayFormatter().format(Picture(Drawing(3000, 100, [], title="wide")))
+    assert set(data) == {"image/svg+xml", "image/png", "text/plain"}
 
 
 def test_svg_needs_neither_torch_nor_matplotlib_and_png_needs_no_pyplot():
