@@ -113,3 +113,11 @@ def test_bad_arguments(pipe):
         pv.playground(pipe)
     with pytest.raises(ValueError, match="unknown schedule"):
         pv.playground(schedule="fast")
+
+
+def test_a_real_run_of_a_layer_that_keeps_its_output():
+    layer, x = nn.Linear(4, 4), torch.randn(8, 4)
+    layer.last_output = layer(x)
+    playground = pv.playground(pv.GPipe(nn.Sequential(layer, nn.Linear(4, 4)), [1, 1]), x)
+    playground._start.click()
+    assert playground.measured.run.source == "step"
