@@ -176,7 +176,7 @@ def _pass(name: str, trace: Trace, number: int | None) -> Trace:
 
 def _save(view: str, traces: dict[str, Trace], output: Path, options: dict[str, Any]) -> None:
     from pipeviz.views.bundle import web_page
-    from pipeviz.views.graph import plot_graph  # pv.plot_graph takes tensors too, and loads torch
+    from pipeviz.views.graph import plot_graph
 
     trace = next(iter(traces.values()))
     if view == "explorer":

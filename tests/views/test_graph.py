@@ -303,3 +303,9 @@ def test_a_huge_graph_asks_for_a_window_and_draws_one(detail):
     with pytest.raises(ValueError, match=r"4,096 .* too many.*stage="):
         plot_graph(trace, detail).svg()
     assert len(bodies(plot_graph(trace, detail, stage=3, microbatch=range(5)).drawing)) == 5
+
+
+def test_a_folded_box_names_its_operators_in_the_order_that_they_ran():
+    output = (torch.ones(2, requires_grad=True) * 2).exp().sum()
+    texts = [text.text for text in of_type(pv.plot_graph(output, "plumbing").drawing, Text)]
+    assert "Mul, Exp, Sum" in texts

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
 from pipeviz.trace.graph import Edge, Graph, Node
+from pipeviz.trace.ordering import topological
 from pipeviz.trace.wording import counted
 from pipeviz.views.drawing.geometry import ARROW, flowing, tagged
 from pipeviz.views.drawing.lettering import shortened, text_width
@@ -85,7 +86,9 @@ class _Folded:
         elif len(operators) > 3 or (task and operators):
             label = counted(len(operators), "op")
         elif operators:
-            label = ", ".join(re.sub(r"Backward\d*$", "", each.name) for each in operators)
+            inner = [edge[:2] for edge in self._edges if {*edge[:2]} <= {*group}]
+            names = (self._graph.nodes[index].name for index in topological(group, inner))
+            label = ", ".join(re.sub(r"Backward\d*$", "", name) for name in names)
         elif node.kind == "leaf":
             label = node.label or " ".join(["leaf", *(str(list(t.shape)) for t in node.outputs)])
         elif task and node.kind == "portal_blue" and node.label:
