@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from pipeviz.trace.analysis import Gap, find_waits
 from pipeviz.trace.axes import Task
+from pipeviz.trace.bulk import collector_paused
 from pipeviz.trace.memory import byte_curves, in_flight_curves
 from pipeviz.trace.run import Failure, Run
 from pipeviz.trace.wording import (
@@ -60,6 +61,7 @@ class Summary:
         return "\n".join(lines)
 
 
+@collector_paused()
 def summarise(run: Run, axis: str, tasks: Sequence[Task]) -> Summary:
     """The summary of `tasks`, which are the run's tasks on `axis`."""
     gaps, critical_path = find_waits(run, axis, tasks)
