@@ -283,3 +283,21 @@ def test_recording_keeps_the_check_for_in_place_changes():
     with pytest.raises(RuntimeError, match="modified by an inplace"), pv.record() as trace:
         train(pipe, rows(), rows())
     assert (str(trace.failure.action), trace.failure.layer) == ("1B3", "1")
+
+
+def test_recording_holds_no_tensor_that_a_function_closes_over():
+    def scaled(factor):
+        class Scale(torch.autograd.Function):
+            forward = backward = staticmethod(lambda ctx, tensor: tensor * factor)
+
+        return Fn(Scale.apply)
+
+    factor = torch.tensor(2.0)
+    reference = weakref.ref(factor)
+    with pv.record() as trace:
+        pipeline(nn.Sequential(linear(), scaled(factor)), [1, 1])(rows()).sum().backward()
+    assert "ScaleBackward" in {node.name for node in trace.run.graph.nodes}
+    del factor
+    gc.collect()
+    gc.collect()
+    assert reference() is None
