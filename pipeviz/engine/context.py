@@ -29,6 +29,7 @@ class CallerContext:
         self._grad_enabled = torch.is_grad_enabled()
         self._inference = torch.is_inference_mode_enabled()
         self._function_modes = torch_internals.function_modes()
+        self._heeds_subclasses = torch_internals.heeds_subclasses()
         self._autocast = {
             kind: (torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind))
             for kind in {"cpu", *(device.type for device in devices)}
@@ -59,6 +60,8 @@ class CallerContext:
                     stack.enter_context(torch.autocast(kind, dtype, enabled, cache_enabled=False))
             if torch_internals.function_modes() != self._function_modes:
                 stack.enter_context(torch_internals.only_function_modes(self._function_modes))
+            if self._heeds_subclasses and not torch_internals.heeds_subclasses():
+                stack.enter_context(torch_internals.heeding_subclasses())
             if _attention_kernels() != self._attention_kernels:
                 stack.enter_context(sdpa_kernel(list(compress(_KERNELS, self._attention_kernels))))
             return self._variables.copy().run(function)

@@ -32,7 +32,7 @@ class Plumbing(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         """`apply(*args)`, reported as concerning the tensors `about`."""
         started = perf_counter()
-        outputs = torch_internals.apply_function(cls, *args)
+        outputs = cls.apply(*args)
         node: Node = outputs[0].grad_fn if outputs else None
         if node is not None:
             # A gradient that does not exist must stay None, and not turn into zeros.
@@ -83,11 +83,10 @@ def hand_back(node: Node, gradients: Sequence[Gradient]) -> Sequence[Gradient]:
     In the plain model, autograd never visits a branch that the loss ignores. Here the branch shares
     a plumbing node with live tensors, so it is visited, and some nodes answer None with zeros.
     """
-    for position, gradient in enumerate(gradients, start=-len(gradients)):
-        if gradient is None:
-            ignored, _ = node.next_functions[position]
-            for below in walk([ignored], _is_operator):
-                _keep_none(below)
+    if ignored := [at for at, each in enumerate(gradients, start=-len(gradients)) if each is None]:
+        sources = node.next_functions
+        for below in walk([sources[at][0] for at in ignored], _is_operator):
+            _keep_none(below)
     return gradients
 
 

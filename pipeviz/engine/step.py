@@ -20,6 +20,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from pipeviz.engine import stream as streams
+from pipeviz.engine import torch_internals
 from pipeviz.engine.accumulation import Totals
 from pipeviz.engine.backward import Backward, Seeded
 from pipeviz.engine.call import Call, calling
@@ -110,7 +111,7 @@ class _Link:
     def __init__(self, tensor: Tensor, receiver: Place) -> None:
         self.sender = get_gradient_edge(tensor)
         self.leaf = tensor.detach().requires_grad_()
-        self.receiver = get_gradient_edge(self.leaf)
+        self.receiver = torch_internals.leaf_edge(self.leaf)
         self.gradient: Gradient = None
         self.is_between_stages = True
         set_tag(self.receiver.node, Tag("leaf", receiver, label="input"))

@@ -154,7 +154,10 @@ class ForwardTask:
             return False
         if any(tensor.is_inference() for tensor in self.parcel.contents):  # only its copy can join
             return False
-        first_layer = next(iter(torch_internals.children(self.call.stages[0])))
+        stage = self.call.stages[0]
+        if torch_internals.has_call_hooks(stage):  # they should see the data as it came
+            return False
+        first_layer = next(iter(torch_internals.children(stage)))
         return self.call.first_trainable(0) == first_layer
 
     def _copied(self, own_stream: streams.Stream) -> list[Tensor]:
@@ -213,8 +216,8 @@ class _Layers:
 
     def _joined(self, args: Arguments) -> Arguments:
         tensors, template = flatten(args)
-        with torch_internals.unseen():
-            phony, self._phony = self._phony, None
-            if phony is None:  # a recompute only has to look the same
+        phony, self._phony = self._phony, None
+        if phony is None:  # a recompute only has to look the same
+            with torch_internals.unseen():
                 phony = new_phony(self.call.devices[self.place.stage]).requires_grad_()
-            return fill(template, join_all(tensors, phony, purpose="order"))
+        return fill(template, join_all(tensors, phony, purpose="order"))

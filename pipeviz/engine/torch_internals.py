@@ -124,11 +124,10 @@ def set_node_number(node: Node, number: int) -> None:
     node._set_sequence_nr(number)
 
 
-def apply_function(function: type[torch.autograd.Function], *args: Any) -> Any:
-    """`function.apply(*args)` without its preparations for `torch.func`, a quarter of its time."""
-    if torch._C._are_functorch_transforms_active():
-        return function.apply(*args)
-    return super(torch.autograd.Function, function).apply(*args)  # type: ignore[misc]
+def leaf_edge(leaf: Tensor) -> GradientEdge:
+    """`get_gradient_edge` for a leaf. On a tensor subclass, that alone finds the wrong node."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return torch.autograd.graph.get_gradient_edge(leaf)
 
 
 def is_python_node(node: Node) -> bool:
@@ -268,6 +267,15 @@ def only_function_modes(modes: Sequence[Any]) -> Iterator[None]:
         yield
     finally:
         install(before)
+
+
+def heeds_subclasses() -> bool:
+    """Whether a tensor subclass's `__torch_function__` runs. Within its `backward()`, none does."""
+    return torch._C._is_torch_function_enabled()
+
+
+def heeding_subclasses() -> AbstractContextManager[Any]:
+    return torch._C._EnableTorchFunction()
 
 
 def outside_vmap() -> AbstractContextManager[Any]:

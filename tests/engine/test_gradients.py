@@ -2,6 +2,7 @@
 
 import copy
 import sys
+from itertools import accumulate
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.autograd import forward_ad
 
+from pipeviz.engine import plumbing
 from tests.engine.helpers import (
     Fn,
     assert_same,
@@ -232,3 +234,12 @@ def test_data_that_was_made_in_inference_mode(mode):
     train(pipeline(model, [1, 1], checkpoint=mode), features, y)
     train(plain, x, y)
     assert_same(gradients(model), gradients(plain))
+
+
+def test_what_lies_behind_many_ignored_outputs_is_walked_once(monkeypatch):
+    visited = []
+    monkeypatch.setattr(plumbing, "_keep_none", visited.append)
+    every_state = Fn(lambda x: list(accumulate(range(20), lambda x, _: x.sin(), initial=x)))
+    model = nn.Sequential(linear(), every_state, Fn(lambda states: states[-1]))
+    train(pipeline(model, [2, 1], chunks=1), rows(), rows())
+    assert len(visited) == len(set(visited)) >= 20

@@ -71,6 +71,51 @@ def test_compiled_layers(way):
     assert_same(gradients(model), expected)
 
 
+@pytest.mark.filterwarnings("ignore")  # torch.compile names all that it cannot trace
+def test_a_compiled_pipe():
+    model, x, y = mlp(2), rows(), rows()
+    plain = copy.deepcopy(model)
+    train(torch.compile(pipeline(model, chunks=2), backend="aot_eager"), x, y)
+    train(plain, x, y)
+    assert_same(gradients(model), gradients(plain))
+
+
+@each_way
+def test_an_output_that_was_made_inside_torch_func(way):
+    def hidden_of(x):
+        hidden = []
+        torch.func.grad(lambda x: hidden.append(x.tanh()) or hidden[0].sum())(x)
+        return hidden[0]
+
+    model = nn.Sequential(linear(), Fn(hidden_of), linear())
+    assert_trains_like_plain(model, [2, 1], way, checkpoint="never")
+
+
+class Doubling(torch.Tensor):
+    """A subclass that changes what a layer computes."""
+
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        result = super().__torch_function__(func, types, args, kwargs)
+        return 2 * result if func is functional.linear else result
+
+
+@each_mode
+@each_way
+@pytest.mark.parametrize("first", [linear, nn.Tanh])
+def test_a_tensor_subclass_reaches_every_layer(first, mode, way):
+    model = nn.Sequential(first(), linear(), nn.Tanh(), linear())
+    assert_trains_like_plain(model, [3, 1], way, rows().as_subclass(Doubling), checkpoint=mode)
+
+
+@each_mode
+def test_a_hook_on_the_first_stage_sees_data_that_needs_no_gradient(mode):
+    pipe, seen = pipeline(mlp(2), checkpoint=mode), set()
+    pipe.partitions[0].register_forward_pre_hook(lambda _, args: seen.add(args[0].requires_grad))
+    train(pipe, rows(), rows())
+    assert seen == {False}
+
+
 @each_mode
 @each_way
 def test_a_packed_sequence_crosses_a_boundary(mode, way):

@@ -223,6 +223,34 @@ def test_only_function_modes():
         assert torch.ones(1).is_meta
 
 
+class Marked(torch.Tensor):
+    pass
+
+
+def test_heeds_subclasses(x):
+    seen, y = [], x.as_subclass(Marked)
+    y.register_hook(lambda _: seen.append(internals.heeds_subclasses()))
+    y.sum().backward()
+    assert (internals.heeds_subclasses(), seen) == (True, [False])
+
+
+def test_heeding_subclasses(x):
+    def look(_):
+        with internals.heeding_subclasses():
+            seen.append(type(y * 1))
+        seen.append(type(y * 1))
+
+    seen, y = [], x.as_subclass(Marked)
+    y.register_hook(look)
+    y.sum().backward()
+    assert seen == [Marked, torch.Tensor]
+
+
+def test_leaf_edge():
+    leaf = torch.ones(2).as_subclass(Marked).requires_grad_()
+    assert internals.leaf_edge(leaf).node.variable is leaf
+
+
 def test_outside_vmap(x):
     def draw(gradient):
         with internals.outside_vmap():
@@ -282,14 +310,6 @@ def test_not_intercepting(x):
     with draws.active(), internals.not_intercepting():
         torch.rand(2)
     assert draws.count == 0
-
-
-def test_apply_function(x):
-    class Twice(torch.autograd.Function):
-        forward = backward = staticmethod(lambda ctx, tensor: 2 * tensor)
-
-    internals.apply_function(Twice, x).sum().backward()
-    assert (x.grad == 2).all()
 
 
 def test_unseen(x):
