@@ -15,7 +15,7 @@ def bare_1f1b(model: nn.Sequential, x: Tensor, chunks: int) -> None:
     gradients: SimpleQueue[Tensor | None] = SimpleQueue()
 
     def take_half_the_cores() -> None:
-        torch.get_num_threads()
+        torch.get_num_threads()  # the first call in a thread resets its count
         torch.set_num_threads(max(1, cores // 2))
 
     def first_stage() -> None:
