@@ -23,6 +23,7 @@ class NoStream:
 Stream = Any  # a NoStream, or a stream of torch's
 
 
+@functools.cache
 def stream_module(device: torch.device) -> Any:
     """`torch.cuda` or its like, for a device with streams; else None."""
     module = None if device.type == "cpu" else getattr(torch, device.type, None)
