@@ -13,7 +13,7 @@ from torch.nn.functional import mse_loss
 
 import pipeviz as pv
 from benchmarks.bare import bare_1f1b
-from benchmarks.measuring import Figure, both, medians, seconds
+from benchmarks.measuring import Figure, by_round, seconds, timings
 
 STAGES, CHUNKS = 2, 8
 MODES = ("never", "except_last")
@@ -81,11 +81,11 @@ def against_peers(name: str, mode: str) -> Iterator[Figure]:
     }
     if mode == "never":
         contenders["two bare threads"] = partial(bare_1f1b, copy.deepcopy(model), x, CHUNKS)
-    times = dict(zip(contenders, medians(*contenders.values(), rounds=40), strict=True))
+    times = dict(zip(contenders, timings(*contenders.values(), rounds=40), strict=True))
     for work, against, goal in COMPARISONS:
         if work in times:
-            pair = times[work], times[against]
-            yield Figure(f"{work}, {name}, `{mode}`", against, pair[0] / pair[1], both(*pair), goal)
+            result = by_round(times[work], times[against])
+            yield Figure(f"{work}, {name}, `{mode}`", against, *result, goal)
     if mode == "except_last":
         yield Figure(f"first use of a trace, {name}", "", 1000 * first_look(call), unit=" ms")
 
@@ -97,7 +97,5 @@ def measure() -> Iterator[Figure]:
     model, x = mlp(4, 16, 32)
     for mode in MODES:
         pipes = (cut(kind, model, mode) for kind in (pv.GPipe, torchgpipe.GPipe))
-        called, peer = medians(*(partial(by_backward, pipe, x) for pipe in pipes), rounds=200)
-        yield Figure(
-            f"`pipe(x)`, toy, `{mode}`", "torchgpipe", called / peer, both(called, peer), 1.5
-        )
+        called, peer = timings(*(partial(by_backward, pipe, x) for pipe in pipes), rounds=200)
+        yield Figure(f"`pipe(x)`, toy, `{mode}`", "torchgpipe", *by_round(called, peer), 1.5)

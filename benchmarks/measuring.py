@@ -1,5 +1,6 @@
-"""Every figure is a ratio of medians from one run, with the contenders taking turns."""
+"""Every figure is a median from one run, with the contenders taking turns."""
 
+import operator
 import random
 import statistics
 import subprocess
@@ -36,14 +37,25 @@ def seconds(work: Callable[[], object]) -> float:
     return perf_counter() - began
 
 
-def medians(*contenders: Callable[[], object], rounds: int, warm_up: int = 2) -> list[float]:
-    """Each contender's median seconds. The order is shuffled: each leaves a heap to the next."""
+def timings(*contenders: Callable[[], object], rounds: int, warm_up: int = 2) -> list[list[float]]:
+    """Each contender's seconds, by round. The order is shuffled: each leaves a heap to the next."""
     times: list[list[float]] = [[] for _ in contenders]
     draw = random.Random(0)
     for _ in range(warm_up + rounds):
         for index in draw.sample(range(len(contenders)), len(contenders)):
             times[index].append(seconds(contenders[index]))
-    return [statistics.median(each[warm_up:]) for each in times]
+    return [each[warm_up:] for each in times]
+
+
+def medians(*contenders: Callable[[], object], rounds: int, warm_up: int = 2) -> list[float]:
+    """Each contender's median seconds."""
+    return list(map(statistics.median, timings(*contenders, rounds=rounds, warm_up=warm_up)))
+
+
+def by_round(ours: list[float], theirs: list[float]) -> tuple[float, str]:
+    """The median of the rounds' ratios, which a machine's drifting speed moves less, and a note."""
+    ratio = statistics.median(map(operator.truediv, ours, theirs))
+    return ratio, both(statistics.median(ours), statistics.median(theirs))
 
 
 def both(ours: float, theirs: float) -> str:
