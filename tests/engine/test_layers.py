@@ -183,14 +183,16 @@ def test_a_layer_that_keeps_its_outputs_leaks_nothing(mode, way):
     assert layer() is None
 
 
-def test_step_refuses_a_loss_that_reads_an_earlier_stages_attribute():
+# Not both at once: the attribute is gone while another thread recomputes its layer.
+@pytest.mark.parametrize("options", [{"checkpoint": "never"}, {"parallel": False}], ids=str)
+def test_step_refuses_a_loss_that_reads_an_earlier_stages_attribute(options):
     model = nn.Sequential(linear(), Remembering(), linear())
 
     def loss_fn(output, target):
         return squared_error(output, target) + model[1].last[1]["side"]
 
     with pytest.raises(RuntimeError, match=r"stage 0 made.*stash and pop"):
-        train(pipeline(model, [2, 1]), rows(), rows(), "1f1b", loss_fn)
+        train(pipeline(model, [2, 1], **options), rows(), rows(), "1f1b", loss_fn)
 
 
 def test_a_custom_module_on_two_stages_keeps_them_on_one_thread():
