@@ -60,11 +60,12 @@ class Totals:
         weights = [weight for sums in self._sums for weight in sums]
         seeded: list[Any] = list(others)
         if weights:
-            handover = _Handover.apply(
-                [sums.pop(key) for sums in self._sums for key in list(sums)], *weights
-            )
+            handover = _Handover.apply(self._take_totals(), *weights)
             seeded.append((handover, handover.detach()))
         torch_internals.accumulate([root for root, _ in seeded], [seed for _, seed in seeded])
+
+    def _take_totals(self) -> list[Tensor]:
+        return [sums.pop(weight) for sums in self._sums for weight in list(sums)]
 
 
 class _Handover(torch.autograd.Function):

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from pipeviz.engine import torch_internals
 from pipeviz.engine.torch_internals import Node
+from pipeviz.engine.walk import walk
 from pipeviz.trace.graph import NodeKind
 
 T = TypeVar("T")
@@ -63,17 +64,16 @@ class Place:
 
     def claim(self, roots: Iterable[Node | None]) -> None:
         """Tag this task's operator nodes that lead to `roots`, and rank them above plumbing."""
-        first, end = self._first_numbers[0], torch_internals.next_node_number()
-        rise, stack = _rise(), list(roots)
-        while stack:
-            if (node := stack.pop()) is None:
-                continue
+        first, end, rise = self._first_numbers[0], torch_internals.next_node_number(), _rise()
+
+        def is_new(node: Node) -> bool:
+            is_made_here = first <= torch_internals.node_number(node) < end
+            return is_made_here and node not in self._inputs and _TAG not in node.metadata
+
+        for node in walk(roots, is_new):
             number = torch_internals.node_number(node)
-            if first <= number < end and node not in self._inputs and _TAG not in node.metadata:
-                node.metadata[_TAG] = self._tags[bisect_right(self._first_numbers, number) - 1]
-                torch_internals.set_node_number(node, number + rise)
-                for source, _ in node.next_functions:
-                    stack.append(source)
+            set_tag(node, self._tags[bisect_right(self._first_numbers, number) - 1])
+            torch_internals.set_node_number(node, number + rise)
 
     def adopt(self, plumbing: Node) -> None:
         """Plumbing that is made among this task's layers ranks with them."""

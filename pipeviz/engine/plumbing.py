@@ -39,7 +39,7 @@ class Plumbing(torch.autograd.Function):
             node.set_materialize_grads(False)
             place = current_place.get()
             label = details.get("purpose") or details.get("skip")
-            set_tag(node, Tag(cls.kind, place, None, label, details.get("portal")))
+            set_tag(node, Tag(cls.kind, place, label=label, portal=details.get("portal")))
             if place:
                 place.adopt(node)
         current_observer.get().plumbing(cls.kind, node, about, started, details, gradients)

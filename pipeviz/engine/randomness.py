@@ -36,9 +36,10 @@ class Seed:
         self._value: int | None = None
 
     def mixed_with(self, *parts: object) -> int:
-        if self._value is None:
-            with _lock, torch_internals.unseen(), torch_internals.not_intercepting():
-                self._value = self._value or 1 + int(torch.randint(1 << 62, (), device="cpu"))
+        with _lock:
+            if self._value is None:
+                with torch_internals.unseen(), torch_internals.not_intercepting():
+                    self._value = int(torch.randint(1 << 62, (), device="cpu"))
         digest = hashlib.blake2b(repr((self._value, parts)).encode(), digest_size=7).digest()
         return int.from_bytes(digest)
 
@@ -109,17 +110,17 @@ class Draws:
         seed = self.seed if shared is None else None
         shared = shared or default
         is_replay = self.count in self._states
-
-        made: list[torch.Generator] = []
+        own: torch.Generator | None = None
 
         def generator() -> torch.Generator:
-            if not made:
-                made.append(new := torch.Generator(device))
+            nonlocal own
+            if own is None:
+                own = torch.Generator(device)
                 if seed:
-                    new.manual_seed(seed.mixed_with(*self.task, self.count))
+                    own.manual_seed(seed.mixed_with(*self.task, self.count))
                 else:
-                    new.set_state(self._states.setdefault(self.count, shared.get_state()))
-            return made[0]
+                    own.set_state(self._states.setdefault(self.count, shared.get_state()))
+            return own
 
         try:
             yield generator

@@ -149,7 +149,10 @@ class ForwardTask:
         return outputs
 
     def _trains_at_once(self) -> bool:
-        """Whether the caller's data goes, as a copy, straight into a trainable layer."""
+        """Whether a copy of the caller's data goes straight into a trainable layer.
+
+        Then it can join now, which spares each recompute the work of `join_later`.
+        """
         if self.place.stage > 0 or not self.call.copy_inputs:
             return False
         if any(tensor.is_inference() for tensor in self.parcel.contents):  # only its copy can join

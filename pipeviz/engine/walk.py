@@ -16,7 +16,8 @@ def walk(roots: Iterable[Node | None], enter: Callable[[Node], bool] | None = No
             seen.add(node)
             if enter is None or enter(node):
                 nodes.append(node)
-                stack += [source for source, _ in node.next_functions]  # type: ignore[union-attr]
+                for source, _ in node.next_functions:  # type: ignore[union-attr]
+                    stack.append(source)
     return nodes
 
 
