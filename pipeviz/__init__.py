@@ -35,9 +35,9 @@ if TYPE_CHECKING:
     from pipeviz.planning import Hardware, plan
     from pipeviz.schedules.cycles import clock_cycles
     from pipeviz.schedules.schedule import Schedule
+    from pipeviz.searching import search
     from pipeviz.trace.costs import Costs
     from pipeviz.trace.files import load
-    from pipeviz.trace.search import search
     from pipeviz.trace.simulation import simulate
     from pipeviz.trace.trace import Trace
     from pipeviz.views.builder import builder
@@ -53,7 +53,7 @@ _EXPORTS = {
     "schedules.schedule": ("Schedule",),
     "trace.costs": ("Costs",),
     "trace.files": ("load",),
-    "trace.search": ("search",),
+    "searching": ("search",),
     "trace.simulation": ("simulate",),
     "trace.trace": ("Trace",),
     "engine.balance": ("balance_by_size", "balance_by_time"),

@@ -1,8 +1,14 @@
-"""Text for a console or a pipe that cannot show every character, as is usual on Windows."""
+"""Text for a console: characters that it cannot show, as is usual on Windows, and progress."""
 
 import codecs
 import io
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from time import monotonic
+
+_QUIET_SECONDS = 2
+_BAR_CELLS = 25
 
 _HANDLER = "pipeviz.plain"
 # The typography that pipeviz prints, in ASCII.
@@ -31,3 +37,26 @@ def printable(text: str) -> str:
     """The same for one text, where the streams are the user's and must stay as they are."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     return text.encode(encoding, _HANDLER).decode(encoding)
+
+
+@contextmanager
+def progress_bar(title: str, wanted: bool = True) -> Iterator[Callable[[float], None]]:
+    """A function to call with the share that is done. Work that ends soon shows no bar."""
+    # A notebook would show the error stream in red.
+    stream = sys.stdout if "ipykernel" in sys.modules else sys.stderr
+    began, shown = monotonic(), ""
+
+    def report(share: float) -> None:
+        nonlocal shown
+        if wanted and monotonic() - began >= _QUIET_SECONDS:
+            cells = int(share * _BAR_CELLS)
+            line = f"{title} [{'#' * cells:-<{_BAR_CELLS}}] {cells / _BAR_CELLS:.0%}"
+            if line != shown:
+                shown = line
+                print(f"\r{line}", end="", file=stream, flush=True)
+
+    try:
+        yield report
+    finally:
+        if shown:
+            print(f"\r{' ' * len(shown)}\r", end="", file=stream, flush=True)

@@ -18,7 +18,7 @@ from pipeviz.planning.options import OPTIMIZERS, Hardware, Option, least_memory,
 from pipeviz.planning.result import Plan
 from pipeviz.planning.stages import most_stages
 from pipeviz.planning.weightless import Weightless
-from pipeviz.schedules.named import positive
+from pipeviz.schedules.checks import positive
 from pipeviz.trace.wording import format_bytes
 
 __all__ = ["Hardware", "plan"]

@@ -1,7 +1,6 @@
 """A puzzle: the sizes, costs and rules under which a schedule is to be made as short as it can."""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from math import isclose
@@ -9,12 +8,14 @@ from numbers import Real
 from typing import NamedTuple
 
 from pipeviz.schedules.actions import Action
+from pipeviz.schedules.checks import positive
 from pipeviz.schedules.draft import Draft
 from pipeviz.schedules.hints import find_hint
-from pipeviz.schedules.named import RECIPES, positive
-from pipeviz.schedules.schedule import Schedule
-from pipeviz.trace.costs import Costs, check_stage_count, duration
-from pipeviz.trace.search import search
+from pipeviz.schedules.kinds import KINDS
+from pipeviz.schedules.layouts import check_layout, ranks_of_stages, usual_stages_per_rank
+from pipeviz.schedules.schedule import Schedule, named_schedules
+from pipeviz.searching import search
+from pipeviz.trace.costs import Costs, check_costs, check_stage_count, duration
 from pipeviz.trace.simulation import simulate
 from pipeviz.trace.wording import counted, format_time
 
@@ -51,18 +52,15 @@ class Puzzle:
     def __post_init__(self) -> None:
         for name in ("ranks", "microbatches"):
             object.__setattr__(self, name, positive(name, getattr(self, name)))
-        if self.layout not in ("line", "loop", "v"):
-            raise ValueError(f"layout must be 'line', 'loop' or 'v', not {self.layout!r}")
+        check_layout(self.layout)
         if (size := self.ranks * self.stages_per_rank * self.microbatches) > _LARGEST:
             raise ValueError(
                 f"stages × micro-batches is {size}, too many to click (the most is {_LARGEST}); "
                 "write larger schedules as rows, with pv.Schedule(rows)"
             )
-        if not isinstance(self.costs, Costs):
-            raise TypeError(f"costs must be a pv.Costs, not {self.costs!r:.40}")
-        check_stage_count(self.costs, len(self.rank_of_stage))
+        given = check_costs(self.costs)
+        check_stage_count(given, len(self.rank_of_stage))
         # A board has no optimizer step, no pairs and no bytes, so the rivals must have none.
-        given = self.costs
         times = given.forward, given.backward_input, given.backward_weight, given.transfer
         object.__setattr__(self, "costs", Costs(*times, unit=given.unit))
         if not isinstance(self.memory_cap, Real | None):
@@ -76,27 +74,20 @@ class Puzzle:
     @property
     def stages_per_rank(self) -> int:
         """How many stages each rank holds."""
-        return 1 if self.layout == "line" else 2
+        return usual_stages_per_rank(self.layout)
 
     @property
     def rank_of_stage(self) -> tuple[int, ...]:
         """The rank that holds each stage."""
-        down = tuple(range(self.ranks))
-        return {"line": down, "loop": down * 2, "v": down + down[::-1]}[self.layout]
+        return ranks_of_stages(self.layout, self.ranks, self.stages_per_rank)
 
     @cached_property
     def rivals(self) -> tuple[Schedule, ...]:
         """The named schedules of this shape, whether or not they keep the rules."""
-        rivals = []
-        for name, recipe in RECIPES.items():
-            if recipe.layout == self.layout:
-                # Some schedules do not exist at this size.
-                with suppress(ValueError):
-                    rivals.append(Schedule.named(name, self.ranks, self.microbatches))
-        return tuple(rivals)
+        return tuple(named_schedules(self.ranks, self.microbatches, layout=self.layout))
 
     @cached_property
-    def models(self) -> tuple[Schedule, ...]:
+    def guides(self) -> tuple[Schedule, ...]:
         """The schedules that hints try to follow: the rivals, and one that a search finds."""
         if not self.split_backward:  # a search always splits
             return self.rivals
@@ -115,7 +106,7 @@ class Puzzle:
         """The makespan that solves the puzzle. A shorter one may exist."""
         if self.goal is not None:
             return self.goal
-        hint = find_hint(self.draft(), self.split_backward, self.models)
+        hint = find_hint(self.draft(), self.split_backward, self.guides)
         assert hint is not None  # one micro-batch at a time fits under every cap that is allowed
         return hint.makespan
 
@@ -130,7 +121,7 @@ class Puzzle:
             return Judgement(False, False, fault)
         summary = simulate(schedule, self.costs).summary()
         makespan, peak = summary.makespan, int(max(summary.peak_in_flight))
-        halves = [action for row in schedule.rows for action in row if action.kind == "I"]
+        halves = [each for row in schedule.rows for each in row if each.kind in KINDS["B"].halves]
         if halves and not self.split_backward:
             fault = f"It has {halves[0]}, but in this puzzle each backward is one whole B."
         elif self.memory_cap is not None and peak > self.memory_cap:

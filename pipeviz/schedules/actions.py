@@ -1,6 +1,6 @@
 """An action is one piece of work: a stage, a kind and a micro-batch, spelled ``2F5``."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from typing import NamedTuple
 
 from pipeviz.schedules.kinds import KINDS, Kind, KindRule
@@ -24,6 +24,7 @@ class Action(NamedTuple):
         return f"{self.stage}{self.kind}{self.microbatch}"
 
 
+Rows = Sequence[Sequence[Action]]  # one row of actions per rank
 # Two neighbours in a row that overlap: one computes while the other communicates.
 Pair = tuple[Action, Action]
 

@@ -78,8 +78,7 @@ def _squeeze(rows: list[list[Action]]) -> list[list[Action]]:
 
 
 def _in_flight(actions: Iterable[Action]) -> Iterable[int]:
-    changes = (action.rule.takes_memory - action.rule.frees_memory for action in actions)
-    return accumulate(changes, initial=0)
+    return accumulate((action.rule.in_flight_change for action in actions), initial=0)
 
 
 class _Rank:
@@ -91,23 +90,25 @@ class _Rank:
         self._queues: dict[tuple[int, str], deque[tuple[int, Action]]] = defaultdict(deque)
         for position, action in enumerate(row):
             self._queues[action.stage, action.kind].append((position, action))
-        self._arrivals = self._queues[row[0].stage, "F"]
+        self._first_forwards = self._queues[row[0].stage, "F"]
 
     def take(self, to_do: set[Action]) -> Action | None:
         """Run the first task that is ready and fits; None if there is none."""
         options = [action for _, action in sorted(q[0] for q in self._queues.values() if q)]
-        if not self._arrivals:  # cool-down: no rank waits for a W, so the Ws go last
-            options.sort(key=lambda action: action.kind == "W")
+        if not self._first_forwards:  # cool-down: no rank waits for a W, so the Ws go last
+            options.sort(key=lambda action: action.rule.is_put_off)
         for action in options:
             if not prerequisites(action, to_do) and self._fits(action):
                 self._queues[action.stage, action.kind].popleft()
                 self._left.remove(action)
-                self._room -= action.rule.takes_memory - action.rule.frees_memory
+                self._room -= action.rule.in_flight_change
                 self.taken.append(action)
                 return action
         return None
 
     def _fits(self, action: Action) -> bool:
         """A forward must leave room for all the tasks that it overtakes."""
+        if not action.rule.takes_memory:
+            return True
         overtaken = takewhile(action.__ne__, self._left)
-        return action.kind != "F" or all(held < self._room for held in _in_flight(overtaken))
+        return all(held < self._room for held in _in_flight(overtaken))

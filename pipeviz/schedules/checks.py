@@ -1,52 +1,32 @@
 """What makes rows of actions a schedule. Every fault is found here, before anything runs."""
 
-import re
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
-from typing import cast
+from typing import Any
 
-from pipeviz.schedules.actions import Action, Pair
+from pipeviz.schedules.actions import Action, Pair, Rows
 from pipeviz.schedules.deadlock import DeadlockError, describe_waits
-from pipeviz.schedules.kinds import Kind
-from pipeviz.schedules.timing import time_actions
-from pipeviz.schedules.waits import waits_of_pairs
+from pipeviz.schedules.kinds import KINDS, SCHEDULED_KINDS
+from pipeviz.schedules.timing import time_actions, waits_of_pairs
 
 MAX_ACTIONS = 1_000_000
 MAX_STAGES = 4096
-MAX_DIGITS = len(str(MAX_ACTIONS - 1))
-OUT_OF_RANGE = f"is out of range: a schedule holds at most {MAX_ACTIONS:,} actions"
 
-Rows = Sequence[Sequence[Action]]
-# Turns (rank, position in its row) into words; a file's reader names its own rows and columns.
+# Turns (rank, position in its row) into words: a file has its own rows and columns.
 Locate = Callable[[int, int], str]
 
-_ACTION = re.compile(r"([0-9]+)([FRBIW])([0-9]+)")
-_HALVES = {"I", "W"}  # of a B
-_LISTED = 8
+_HALVES = set(KINDS["B"].halves)
+_MOST_LISTED = 8
 
 
-def parse_action(text: str) -> Action:
-    """Read ``2F5``: a stage, a kind and a micro-batch, with nothing before or after."""
-    match, shown = _ACTION.fullmatch(text), quoted(text)
-    if not match:
-        raise ValueError(
-            f"{shown} is not an action: write a stage, one of F, B, I and W, "
-            "and a micro-batch, as in 2F5"
-        )
-    stage, kind, microbatch = match.groups()
-    if max(len(stage), len(microbatch)) > MAX_DIGITS:
-        raise ValueError(f"{shown} {OUT_OF_RANGE}")
-    return Action(int(stage), cast(Kind, kind), int(microbatch))
-
-
-def quoted(text: str) -> str:
-    """What a user wrote, short enough for a message."""
-    return repr(text if len(text) <= 40 else text[:40] + "…")
-
-
-def in_rows(rank: int, position: int) -> str:
-    """Where an action is, for rows written in Python."""
-    return f"rank {rank}, position {position}"
+def positive(what: str, value: Any) -> int:
+    """Return `value` as an int, or raise if it is not a whole number of at least 1."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{what} must be a whole number, not {value!r}")
+    if value < 1:
+        raise ValueError(f"{what} must be at least 1, not {value}")
+    return operator.index(value)
 
 
 def check_size(actions: int, stages: int = 0) -> None:
@@ -57,9 +37,7 @@ def check_size(actions: int, stages: int = 0) -> None:
         raise ValueError(f"a schedule holds at most {MAX_STAGES:,} stages, not {stages:,}")
 
 
-def check_rows(
-    rows: Rows, locate: Locate = in_rows, replicas: int = 1, pairs: Sequence[Pair] = ()
-) -> None:
+def check_rows(rows: Rows, locate: Locate, replicas: int, pairs: Sequence[Pair]) -> None:
     """Raise a ValueError for a misplaced, doubled or missing action, or for a deadlock.
 
     A stage may lie on up to `replicas` ranks.
@@ -95,12 +73,12 @@ def _place_each_once(rows: Rows, locate: Locate, replicas: int) -> dict[Action, 
         if not row:
             raise ValueError(f"rank {rank} has no actions: remove its row, or give it a stage")
         for position, action in enumerate(row):
-            stage, kind, microbatch = action
+            stage, _, microbatch = action
             copies.setdefault(stage, {}).setdefault(rank, action)
             home, first = first_of_microbatch.setdefault((stage, microbatch), (rank, action))
             if action in places:
                 fault = f"is doubled: it is already at {locate(*places[action])}"
-            elif kind == "R":
+            elif not action.rule.is_scheduled:
                 fault = "is a recompute, which the checkpoint mode adds: rows hold F, B, I and W"
             elif len(copies[stage]) > replicas:
                 fault = f"is misplaced: {_too_many_copies(stage, copies[stage], replicas)}"
@@ -141,7 +119,7 @@ def _check_complete(places: dict[Action, tuple[int, int]], locate: Locate) -> No
     def missing() -> Iterator[str]:
         for stage in range(last_stage.stage + 1):
             for microbatch in range(last_microbatch.microbatch + 1):
-                kinds = {kind for kind in "FBIW" if (stage, kind, microbatch) in places}
+                kinds = {kind for kind in SCHEDULED_KINDS if (stage, kind, microbatch) in places}
                 needed = "FIW" if kinds & _HALVES else "FB"
                 yield from (f"{stage}{kind}{microbatch}" for kind in needed if kind not in kinds)
 
@@ -151,7 +129,7 @@ def _check_complete(places: dict[Action, tuple[int, int]], locate: Locate) -> No
             f"the schedule is missing {first}: micro-batches are numbered from 0. Subtract 1 from "
             "each, and draw the schedule with number_from=1"
         )
-    if absent := list(islice(missing(), _LISTED + 1)):
+    if absent := list(islice(missing(), _MOST_LISTED + 1)):
         raise ValueError(
             f"the schedule is missing {_listed(absent, ', ')}: every stage needs, for every "
             f"micro-batch, an F and then either a B, or an I and a W. The last stage is that of "
@@ -177,4 +155,4 @@ def _check_no_deadlock(rows: Rows, pairs: Sequence[Pair], where: Callable[[Actio
 
 
 def _listed(items: list[str], separator: str) -> str:
-    return separator.join(items[:_LISTED]) + (" and more" if len(items) > _LISTED else "")
+    return separator.join(items[:_MOST_LISTED]) + (" and more" if len(items) > _MOST_LISTED else "")

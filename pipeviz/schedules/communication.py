@@ -5,10 +5,9 @@ Only PyTorch's files want them: everywhere else they follow from who needs what.
 
 from collections.abc import Sequence
 
-from pipeviz.schedules.actions import Action, Pair
-from pipeviz.schedules.checks import Rows, ranks_by_stage
-from pipeviz.schedules.timing import time_actions
-from pipeviz.schedules.waits import waits_of_pairs
+from pipeviz.schedules.actions import Action, Pair, Rows
+from pipeviz.schedules.checks import ranks_by_stage
+from pipeviz.schedules.timing import time_actions, waits_of_pairs
 
 
 def with_communication(rows: Rows, blocks: Sequence[Pair] = ()) -> list[list[Action | str]]:

@@ -10,23 +10,22 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import chain, groupby, islice, pairwise
-from typing import NamedTuple, cast
+from itertools import chain, groupby, islice
+from typing import NamedTuple
 
 from pipeviz.disk import PathLike, read_limited, write_atomically
-from pipeviz.schedules.actions import Action, Pair
+from pipeviz.schedules.actions import Action, Pair, Rows
 from pipeviz.schedules.checks import MAX_ACTIONS, MAX_STAGES, check_size, count_replicas
 from pipeviz.schedules.communication import with_communication
 from pipeviz.schedules.kinds import Kind
-from pipeviz.schedules.spelling import IDLE, Communication, looks_like_action, work_in
-from pipeviz.schedules.spreadsheet import Cell, read_cells
+from pipeviz.schedules.spelling import Cell, Row, Sheet, Spelled, looks_like_action
+from pipeviz.schedules.spreadsheet import read_cells
 
 MAX_BYTES = 64 * 2**20
 MAX_CELLS = 4 * MAX_ACTIONS
 MAX_TITLE_CELLS = 50_000
 
-_DIALECTS: dict[str, dict[str, str]] = {"current": {}, "old": {"B": "BW", "I": "B"}}
+_DIALECTS: dict[str, dict[Kind, str]] = {"current": {}, "old": {"B": "BW", "I": "B"}}
 _ROUGH_ACTION = re.compile(rb"[FBIWfbiw](?<=[0-9].)[Ww]?[0-9]")
 _LABEL = re.compile(
     r"(?:(?:PP[ _]?)?RANK|R|GPU|DEVICE|WORKER|STAGE|PP?)?[ _#:-]*([0-9]{1,6})\s*(?::\s*(.*))?"
@@ -35,35 +34,12 @@ _LABEL = re.compile(
 _LIKE_AN_ACTION = re.compile(r"\b[0-9]+(?!x)[A-Za-z_]+[0-9](?![Bb]\b)")
 
 
-@dataclass(frozen=True)
-class Sheet:
-    """A file's actions, the cell of each, and its overlapped pairs."""
-
-    rows: list[list[Action]]
-    cells: list[list[Cell]]
-    pairs: list[Pair]
-
-    def where(self, rank: int, position: int) -> str:
-        """The row, column and text of the cell that an action came from."""
-        return str(self.cells[rank][position])
-
-
-class _Entry(NamedTuple):
-    """An action as a cell spells it. What its letters mean depends on the file's dialect."""
-
-    stage: int | None
-    letters: str
-    microbatch: int
-    cell: Cell
-
-
 class _Line(NamedTuple):
     """One row of the file. `label` is the number in a first cell such as "rank 2"."""
 
     first: Cell
     label: int | None
-    entries: list[_Entry]
-    communication: Communication[Cell]
+    row: Row
 
 
 def read_rows(path: PathLike) -> Sheet:
@@ -72,13 +48,14 @@ def read_rows(path: PathLike) -> Sheet:
     try:
         # Counting is far quicker than reading. Without its zero bytes, UTF-16 looks like ASCII.
         check_size(_ROUGH_ACTION.subn(b"", data.replace(b"\0", b""))[1])
-        return _sheet(_in_rank_order(_read_lines(read_cells(data, MAX_CELLS))))
+        rows = _in_rank_order(_read_lines(read_cells(data, MAX_CELLS)))
+        return Sheet(rows, _meaning([each for row in rows for each in row.work]))
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 
 
 def write_rows(
-    rows: Sequence[Sequence[Action]],
+    rows: Rows,
     path: PathLike,
     *,
     pairs: Sequence[Pair] = (),
@@ -94,7 +71,7 @@ def write_rows(
         opened = None
         for item in row:
             if isinstance(item, str):
-                # A send between two halves parts them.
+                # A send between the two halves of a pair makes them two cells.
                 yield from filter(None, (opened, item))
                 opened = None
                 continue
@@ -123,7 +100,7 @@ def _read_lines(cells: Iterable[Cell]) -> list[_Line]:
         start = list(islice(row, MAX_TITLE_CELLS + 1))
         if lines or not _is_title(start):
             label, rest = _without_label(start)
-            lines.append(_Line(start[0], label, *_read_row(chain(rest, row), seen)))  # noqa: B031
+            lines.append(_Line(start[0], label, Row(_each_once(chain(rest, row), seen))))  # noqa: B031
         elif (room_for_titles := room_for_titles - len(start)) < 0:
             raise ValueError(
                 f"none of the first {MAX_TITLE_CELLS:,} cells holds an action such as 0F0, "
@@ -152,68 +129,38 @@ def _without_label(row: list[Cell]) -> tuple[int | None, list[Cell]]:
     return int(match[1]), same_cell + row[1:]
 
 
-def _in_rank_order(lines: list[_Line]) -> list[list[_Entry]]:
-    """Each row's entries, in the order that the labels give."""
+def _each_once(cells: Iterable[Cell], seen: dict[str, Cell]) -> Iterator[Cell]:
+    """Refuse a doubled cell at once, so that a file of one repeated cell is not read to its end."""
+    for cell in cells:
+        text = cell.text.upper()
+        # A cell without a stage, such as F0, may come once in each row.
+        key = text if text.lstrip("( ")[:1].isdigit() else f"{text} in row {cell.row}"
+        may_repeat = text.endswith(("SHARD", "GRAD", "NONE"))
+        if not may_repeat and seen.setdefault(key, cell) is not cell:
+            raise ValueError(f"{cell} is doubled: it is already at {seen[key]}")
+        yield cell
+
+
+def _in_rank_order(lines: list[_Line]) -> list[Row]:
+    """The rows, in the order that their labels give."""
     labels = [line.label for line in lines if line.label is not None]
     lowest = 1 if min(labels, default=0) == 1 and len(labels) == len(lines) else 0
-    by_rank: dict[int, list[_Entry]] = {}
-    for position, (first, label, entries, communication) in enumerate(lines):
+    by_rank: dict[int, Row] = {}
+    for position, (first, label, row) in enumerate(lines):
         rank = position if label is None else label - lowest
-        entries = [each._replace(stage=rank) if each.stage is None else each for each in entries]
-        communication.check({e.stage or 0 for e in entries}, {e.microbatch for e in entries})
-        if not entries:
+        row.check_communication(rank)
+        if not row.work:
             raise ValueError(f"{first} labels a row that has no actions")
         if rank in by_rank or rank >= len(lines):
             raise ValueError(
                 f"{first} begins a row whose rank is unclear: "
                 f"label the {len(lines)} rows 0 to {len(lines) - 1}, each once, or label none"
             )
-        by_rank[rank] = entries
+        by_rank[rank] = row
     return [by_rank[rank] for rank in range(len(lines))]
 
 
-def _sheet(entries: list[list[_Entry]]) -> Sheet:
-    meaning = _meaning([entry for row in entries for entry in row])
-
-    def action(entry: _Entry) -> Action:
-        kind = cast(Kind, meaning.get(entry.letters, entry.letters))
-        return Action(entry.stage or 0, kind, entry.microbatch)
-
-    return Sheet(
-        rows=[[action(entry) for entry in row] for row in entries],
-        cells=[[entry.cell for entry in row] for row in entries],
-        pairs=[
-            (action(first), action(second))
-            for row in entries
-            for first, second in pairwise(row)
-            if first.cell is second.cell
-        ],
-    )
-
-
-def _read_row(
-    cells: Iterable[Cell], seen: dict[str, Cell]
-) -> tuple[list[_Entry], Communication[Cell]]:
-    """A row's work and its communication."""
-    entries: list[_Entry] = []
-    communication = Communication[Cell]()
-    for cell in cells:
-        if (text := cell.text.upper()) == IDLE:
-            continue
-        # Only sharding actions, which end in D, may come round again. So may F0, on each rank.
-        key = text if text.lstrip("( ")[:1].isdigit() else f"{text} in row {cell.row}"
-        if seen.setdefault(key, cell) is not cell and not text.endswith("D"):
-            raise ValueError(f"{cell} is doubled: it is already at {seen[key]}")
-        if not communication.take(text, cell):
-            try:
-                work = work_in(text)
-            except ValueError as error:
-                raise ValueError(f"{cell} {error}") from None
-            entries += [_Entry(*spelled, cell) for spelled in work]
-    return entries, communication
-
-
-def _meaning(entries: list[_Entry]) -> dict[str, str]:
+def _meaning(entries: list[Spelled]) -> dict[str, Kind]:
     """How to translate this file's letters; a ValueError if it could be in either dialect."""
     first = {entry.letters: entry for entry in reversed(entries)}
     if "I" in first and "BW" in first:

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Sequence
 
-from pipeviz.schedules.actions import Action, Pair, prerequisites
-from pipeviz.schedules.waits import Waits
+from pipeviz.schedules.actions import Action, Pair, Rows, prerequisites
+from pipeviz.schedules.timing import Waits
 
 
 class DeadlockError(ValueError):
     """Rows that cannot run to their end. `pv.plot_timeline(error)` draws how far they get."""
 
-    rows: Sequence[Sequence[Action]] = ()
+    rows: Rows = ()
     pairs: Sequence[Pair] = ()
     name: str = "custom"
 
 
-def blocked_by(left: Sequence[Sequence[Action]], also: Waits) -> dict[Action, list[Action]]:
+def blocked_by(left: Rows, also: Waits) -> dict[Action, list[Action]]:
     """For the first action that each rank has `left`, those that it needs and that never ran."""
     stuck = {action for row in left for action in row}
     return {
@@ -24,7 +24,7 @@ def blocked_by(left: Sequence[Sequence[Action]], also: Waits) -> dict[Action, li
     }
 
 
-def find_cycle(left: Sequence[Sequence[Action]], also: Waits) -> list[tuple[Action, Action]]:
+def find_cycle(left: Rows, also: Waits) -> list[tuple[Action, Action]]:
     """Ranks that wait for each other in a circle: each one's next action, and what that needs.
 
     Other ranks may be stuck too, but only because these are.
@@ -39,13 +39,11 @@ def find_cycle(left: Sequence[Sequence[Action]], also: Waits) -> list[tuple[Acti
     return list(path.items())[list(path).index(action) :] if action in path else []
 
 
-def describe_waits(
-    left: Sequence[Sequence[Action]], also: Waits, where: Callable[[Action], str]
-) -> list[str]:
+def describe_waits(left: Rows, also: Waits, where: Callable[[Action], str]) -> list[str]:
     """One phrase for each rank that is stuck. Those in the cycle, the cause, come first."""
     rank_of = {action: rank for rank, row in enumerate(left) for action in row}
 
-    def whereabouts(need: Action, waiting: Action) -> str:
+    def why_it_never_comes(need: Action, waiting: Action) -> str:
         owner = rank_of[need]
         if owner == rank_of[waiting]:
             return f"{need}, which comes later in the same row"
@@ -57,6 +55,6 @@ def describe_waits(
     blocked = sorted(blocked_by(left, also).items(), key=lambda item: item[0] not in cycle)
     return [
         f"{action} ({where(action)}) waits for "
-        + " and for ".join(whereabouts(need, action) for need in needs)
+        + " and for ".join(why_it_never_comes(need, action) for need in needs)
         for action, needs in blocked
     ]

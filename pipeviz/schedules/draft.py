@@ -8,13 +8,9 @@ from collections.abc import Callable, Iterable, Sequence
 from copy import copy
 
 from pipeviz.schedules.actions import Action, prerequisites
-from pipeviz.schedules.kinds import Kind
+from pipeviz.schedules.kinds import KINDS, SCHEDULED_KINDS
 from pipeviz.schedules.schedule import Schedule
 from pipeviz.schedules.timing import Span
-
-PLAYED: tuple[Kind, ...] = ("F", "B", "I", "W")
-# Placing an action rules out these others: B = I + W.
-_RULES_OUT: dict[Kind, tuple[Kind, ...]] = {"F": (), "B": ("I", "W"), "I": ("B",), "W": ()}
 
 
 class Draft:
@@ -45,7 +41,7 @@ class Draft:
         self.open = dict.fromkeys(
             Action(stage, kind, microbatch)
             for stage in range(len(rank_of_stage))
-            for kind in PLAYED
+            for kind in SCHEDULED_KINDS
             for microbatch in range(microbatches)
         )
         self.needs = {action: prerequisites(action, self.open) for action in self.open}
@@ -54,10 +50,10 @@ class Draft:
 
     def copy(self) -> "Draft":
         """A draft to try moves on."""
-        twin = copy(self)
+        other = copy(self)
         for name in ("spans", "free_at", "in_flight", "peak_in_flight", "open"):
-            setattr(twin, name, copy(getattr(self, name)))
-        return twin
+            setattr(other, name, copy(getattr(self, name)))
+        return other
 
     @property
     def makespan(self) -> float:
@@ -72,7 +68,7 @@ class Draft:
         """The finished schedule; a ValueError while actions are left to place."""
         if self.open:
             left = [str(action) for action in self.to_do(split=False)]
-            listed = ", ".join(left[:6]) + ", …" * (len(left) > 6)
+            listed = ", ".join(left[:6]) + (", …" if len(left) > 6 else "")
             raise ValueError(f"the schedule is not finished: still to place are {listed}")
         return Schedule(
             [action for action in self.spans if self.rank_of(action) == rank]
@@ -81,7 +77,7 @@ class Draft:
 
     def to_do(self, split: bool) -> list[Action]:
         """The actions that would finish it, with each backward not yet begun split or whole."""
-        whole = [action for action in self.open if action.kind == "B"]
+        whole = [action for action in self.open if action.rule.halves]
         left_out = set(whole) if split else {half for b in whole for half in ruled_out_by(b)}
         return [action for action in self.open if action not in left_out]
 
@@ -92,7 +88,7 @@ class Draft:
         rank, start = self.rank_of(action), self.start_of(action)
         self.free_at[rank] = start + self.duration(action)
         self.spans[action] = (start, self.free_at[rank])
-        self.in_flight[rank] += memory_change(action)
+        self.in_flight[rank] += action.rule.in_flight_change
         self.peak_in_flight[rank] = max(self.peak_in_flight[rank], self.in_flight[rank])
         for closed in (action, *ruled_out_by(action)):
             del self.open[closed]
@@ -109,14 +105,10 @@ class Draft:
 
     def is_ready(self, action: Action) -> bool:
         """Whether a move is legal."""
-        return (
-            action in self.open
-            and self.open.keys().isdisjoint(self.needs[action])
-            and (
-                self.memory_cap is None
-                or self.in_flight[self.rank_of(action)] + memory_change(action) <= self.memory_cap
-            )
-        )
+        if action not in self.open or not self.open.keys().isdisjoint(self.needs[action]):
+            return False
+        held = self.in_flight[self.rank_of(action)] + action.rule.in_flight_change
+        return self.memory_cap is None or held <= self.memory_cap
 
     def why_not(self, action: Action) -> str | None:
         """Why a move is illegal, as a sentence; None if it is legal."""
@@ -130,8 +122,8 @@ class Draft:
         if action in self.spans:
             return f"{action} is already placed, at clock {self.spans[action][0]:g}."
         if action not in self.open:
-            rival = next(placed for placed in self.spans if action in ruled_out_by(placed))
-            return f"{action} would repeat work that {rival} did: B = I + W."
+            earlier = next(placed for placed in self.spans if action in ruled_out_by(placed))
+            return f"{action} would repeat work that {earlier} did: B = I + W."
         if missing := [need for need in self.needs[action] if need in self.open]:
             return why_it_waits(action, missing[0])
         rank = self.rank_of(action)
@@ -142,23 +134,20 @@ class Draft:
 
 
 def ruled_out_by(action: Action) -> list[Action]:
-    """The actions that would do the same work again."""
-    return [Action(action.stage, kind, action.microbatch) for kind in _RULES_OUT[action.kind]]
-
-
-def memory_change(action: Action) -> int:
-    """How many more micro-batches its rank has in flight after an action."""
-    return action.rule.takes_memory - action.rule.frees_memory
+    """The actions that would do the same work again: B's halves, or B after its first half."""
+    wholes = [kind for kind, rule in KINDS.items() if rule.halves[:1] == (action.kind,)]
+    return [action._replace(kind=kind) for kind in (*action.rule.halves, *wholes)]
 
 
 def why_it_waits(action: Action, need: Action) -> str:
     """What an action lacks while `need` is not placed."""
+    needs_forward = need.rule.phase == "forward"
     if need.stage == action.stage:
-        what = "saves the activations" if need.kind == "F" else "receives the gradient"
+        what = "saves the activations" if needs_forward else "receives the gradient"
         return f"{action} is not ready: it needs {need}, which {what} that it uses."
     # The next stage may still do its backward either way; name the way chosen here.
     return (
-        f"{action} is not ready: it needs the {'activations' if need.kind == 'F' else 'gradient'} "
+        f"{action} is not ready: it needs the {'activations' if needs_forward else 'gradient'} "
         f"of micro-batch {action.microbatch} from stage {need.stage}. "
         f"Place {need._replace(kind=action.kind)} first."
     )

@@ -11,9 +11,9 @@ from pipeviz.schedules.draft import Draft
 from pipeviz.schedules.kinds import Kind
 from pipeviz.schedules.schedule import Schedule
 
-# What to follow where a model has one of these. The draft may split a backward that the model
-# does whole, or the other way round.
-_STAND_INS: dict[Kind, tuple[Kind, ...]] = {"B": ("B", "I", "W"), "I": ("B", "I")}
+# A draft may split a backward that its guide does whole, or the other way round. So where a guide
+# has the kind on the left, any of those on the right follows it.
+_FOLLOWED_BY: dict[Kind, tuple[Kind, ...]] = {"B": ("B", "I", "W"), "I": ("B", "I")}
 
 
 class Hint(NamedTuple):
@@ -33,21 +33,25 @@ class Way(NamedTuple):
     rows: Sequence[Sequence[Action]] = ()
 
 
-def ways_to_play(models: Iterable[Schedule]) -> list[Way]:
-    """Backward first, forward first, and the order of each of `models`."""
+def ways_to_play(guides: Iterable[Schedule]) -> list[Way]:
+    """Backward first, forward first, and the order of each of `guides`."""
 
-    def stand_ins(action: Action) -> list[Action]:
-        return [action._replace(kind=kind) for kind in _STAND_INS.get(action.kind, [action.kind])]
+    def to_follow(row: Sequence[Action]) -> list[Action]:
+        return [
+            action._replace(kind=kind)
+            for action in row
+            for kind in _FOLLOWED_BY.get(action.kind, [action.kind])
+        ]
 
-    orders = [[[a for each in row for a in stand_ins(each)] for row in m.rows] for m in models]
-    return [Way("BIFW"), Way("FBIW"), *(Way("BIFW", rows) for rows in orders)]
+    guided = (Way("BIFW", [to_follow(row) for row in guide.rows]) for guide in guides)
+    return [Way("BIFW"), Way("FBIW"), *guided]
 
 
-def find_hint(draft: Draft, split: bool, models: Iterable[Schedule]) -> Hint | None:
+def find_hint(draft: Draft, split: bool, guides: Iterable[Schedule]) -> Hint | None:
     """A good next move. None if the draft is finished, or if no moves can finish it."""
     if not draft.open or not can_finish(draft):
         return None
-    ends = (_played_out(draft, split, way) for way in ways_to_play(models))
+    ends = (_played_out(draft, split, way) for way in ways_to_play(guides))
     best = min(ends, key=lambda end: (end.makespan, sum(end.peak_in_flight)))
     return Hint(list(best.spans)[len(draft.spans)], best.makespan)
 

@@ -26,11 +26,22 @@ class KindRule:
     takes_memory: bool = False  # its micro-batch is in flight from its start
     frees_memory: bool = False  # and no longer after its end
     changes_weights: bool = False  # it makes the next version of its stage's weights
+    halves: tuple[Kind, ...] = ()  # the two kinds that together do the same work
 
     @property
     def clocks(self) -> int:
         """Its length on the clock axis, where each cost is 1 but an update is free."""
         return 0 if self.changes_weights else len(self.costs)
+
+    @property
+    def in_flight_change(self) -> int:
+        """How many more micro-batches its rank has in flight after it: 1, 0 or -1."""
+        return self.takes_memory - self.frees_memory
+
+    @property
+    def is_scheduled(self) -> bool:
+        """Whether a schedule's rows hold it. Recomputes and updates are added to them later."""
+        return self.phase in ("forward", "backward")
 
     @property
     def takes_gradient(self) -> bool:
@@ -75,6 +86,7 @@ KINDS: dict[Kind, KindRule] = {
         costs=("backward_input", "backward_weight"),
         sends_to=PREVIOUS,
         frees_memory=True,
+        halves=("I", "W"),
     ),
     "I": KindRule(
         "backward_input",
@@ -102,3 +114,5 @@ KINDS: dict[Kind, KindRule] = {
         changes_weights=True,
     ),
 }
+
+SCHEDULED_KINDS = tuple(kind for kind, rule in KINDS.items() if rule.is_scheduled)

@@ -1,26 +1,21 @@
 """The table of named schedules: where each puts its stages, and which sizes it allows."""
 
-import operator
 from collections.abc import Callable, Sequence
 from difflib import get_close_matches
 from itertools import count, islice
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 from pipeviz.schedules import blocks, chimera, orders
-from pipeviz.schedules.actions import Action, Pair
-from pipeviz.schedules.checks import check_size
+from pipeviz.schedules.actions import Action, Pair, Rows
+from pipeviz.schedules.checks import check_size, positive
+from pipeviz.schedules.layouts import Layout, allows, stages_on, usual_stages_per_rank
 
 
 class Recipe(NamedTuple):
-    """How to make one named schedule.
-
-    A "line" has stage r on rank r, a "loop" deals several rounds of stages over the ranks, and a
-    "v" goes down the ranks and back up. A "mirror" has two lines in opposite directions, each a
-    copy of the model. `objection` says what is wrong with a size, if anything.
-    """
+    """How to make one named schedule. `objection` says what is wrong with a size, if anything."""
 
     title: str
-    layout: Literal["line", "loop", "v", "mirror"]
+    layout: Layout
     write_row: Callable[[int, int, Sequence[int], int], list[Action]]
     objection: Callable[[int, int], str | None] = lambda ranks, microbatches: None
     has_pairs: bool = False
@@ -82,7 +77,7 @@ def known_name(name: str) -> str:
 
 def default_stages_per_rank(name: str) -> int:
     """How many stages of one copy of the model a rank holds, unless the user says otherwise."""
-    return 1 if RECIPES[name].layout in ("line", "mirror") else 2
+    return usual_stages_per_rank(RECIPES[name].layout)
 
 
 def named_rows(
@@ -100,23 +95,19 @@ def named_rows(
         nearest = " or ".join(map(str, nearest_microbatches([name], ranks, microbatches)))
         raise ValueError(f"{name} {objection}; the nearest that work: {nearest} micro-batches")
 
-    def stages(rank: int) -> Sequence[int]:
-        if recipe.layout == "v":
-            return (rank, 2 * ranks - 1 - rank)
-        if recipe.layout == "mirror":
-            return (rank, ranks - 1 - rank)
-        return range(rank, ranks * held, ranks)
-
-    rows = [recipe.write_row(rank, ranks, stages(rank), microbatches) for rank in range(ranks)]
+    rows = [
+        recipe.write_row(rank, ranks, stages_on(recipe.layout, rank, ranks, held), microbatches)
+        for rank in range(ranks)
+    ]
     check_size(sum(map(len, rows)))
     return rows
 
 
-def named_pairs(name: str, rows: Sequence[Sequence[Action]]) -> list[Pair]:
+def named_pairs(name: str, rows: Rows) -> list[Pair]:
     """The overlapped pairs in the rows of a schedule in `RECIPES`."""
-    return (
-        [pair for row in rows for pair in orders.pairs_in(row)] if RECIPES[name].has_pairs else []
-    )
+    if not RECIPES[name].has_pairs:
+        return []
+    return [pair for row in rows for pair in orders.pairs_in(row)]
 
 
 def objection_to_ranks(name: str, ranks: int) -> str | None:
@@ -136,22 +127,13 @@ def nearest_microbatches(names: Sequence[str], ranks: int, microbatches: int) ->
     return sorted({size for sizes in (below, above) for size in islice(filter(allowed, sizes), 1)})
 
 
-def positive(what: str, value: Any) -> int:
-    """Return `value` as an int, or raise if it is not a whole number of at least 1."""
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{what} must be a whole number, not {value!r}")
-    if value < 1:
-        raise ValueError(f"{what} must be at least 1, not {value}")
-    return operator.index(value)
-
-
 def _stages_per_rank(name: str, asked: int | None) -> int:
-    usual = default_stages_per_rank(name)
+    layout, usual = RECIPES[name].layout, default_stages_per_rank(name)
     held = usual if asked is None else positive("stages_per_rank", asked)
-    loops = RECIPES[name].layout == "loop"
-    if held == usual or (loops and held > usual):
+    if allows(layout, held):
         return held
+    amount = f"{'at least' if layout == 'loop' else 'exactly'} {usual}"
     raise ValueError(
-        f"{name} holds {'at least' if loops else 'exactly'} {usual} stage{'s' * (usual > 1)} per "
-        f"rank, not {held}; the nearest that works is stages_per_rank={usual}"
+        f"{name} holds {amount} {'stage' if usual == 1 else 'stages'} per rank, not {held}; "
+        f"the nearest that works is stages_per_rank={usual}"
     )

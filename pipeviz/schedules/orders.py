@@ -14,28 +14,29 @@ from pipeviz.schedules.kinds import Kind
 
 
 class _Row:
-    """A row being written. Each stage takes its micro-batches in turn, and each I owes a W."""
+    """A row being written. Each stage takes its micro-batches in turn, and each I puts off a W."""
 
     def __init__(self) -> None:
         self.actions: list[Action] = []
-        self._owed: deque[Action] = deque()
+        self._put_off: deque[Action] = deque()
         self._taken: Counter[tuple[int, bool]] = Counter()
 
     def add(self, kind: Kind, stage: int) -> None:
-        lane = (stage, kind == "F")
-        self.actions.append(Action(stage, kind, self._taken[lane]))
+        queue = (stage, kind == "F")
+        self.actions.append(Action(stage, kind, self._taken[queue]))
         if kind == "I":
-            self._owed.append(Action(stage, "W", self._taken[lane]))
-        self._taken[lane] += 1
+            self._put_off.append(Action(stage, "W", self._taken[queue]))
+        self._taken[queue] += 1
 
-    def pay_weight(self, stage: int | None = None) -> None:
-        oldest = next(owed for owed in self._owed if stage in (None, owed.stage))
-        self._owed.remove(oldest)
+    def add_weight(self, stage: int | None = None) -> None:
+        """Add the oldest W that was put off, of this stage or of any."""
+        oldest = next(each for each in self._put_off if stage in (None, each.stage))
+        self._put_off.remove(oldest)
         self.actions.append(oldest)
 
-    def pay_weights(self, leaving: int = 0) -> None:
-        while len(self._owed) > leaving:
-            self.pay_weight()
+    def add_weights(self, leaving: int = 0) -> None:
+        while len(self._put_off) > leaving:
+            self.add_weight()
 
 
 def gpipe(rank: int, ranks: int, stages: Sequence[int], microbatches: int) -> list[Action]:
@@ -86,7 +87,7 @@ def groups(ranks: int, microbatches: int) -> int:
 def _alternate(
     stages: Sequence[int], microbatches: int, group: int, warmup: int, put_off: int | None = None
 ) -> list[Action]:
-    """One forward, one backward. With `put_off`, B is split, and that many Ws are left owing."""
+    """One forward, one backward. With `put_off`, B is split, and that many Ws are kept waiting."""
     visits = range(len(stages) * microbatches)
     forwards = deque(stages[visit // group % len(stages)] for visit in visits)
     backwards = deque(stages[-1 - visit // group % len(stages)] for visit in visits)
@@ -94,7 +95,7 @@ def _alternate(
 
     def backward() -> None:
         row.add("B" if put_off is None else "I", backwards.popleft())
-        row.pay_weights(leaving=put_off or 0)
+        row.add_weights(leaving=put_off or 0)
 
     # Warm-up.
     for _ in range(min(warmup, len(forwards))):
@@ -106,7 +107,7 @@ def _alternate(
     # Cool-down.
     while backwards:
         backward()
-    row.pay_weights()
+    row.add_weights()
     return row.actions
 
 
@@ -117,7 +118,7 @@ def zb_v(rank: int, ranks: int, stages: Sequence[int], microbatches: int) -> lis
 
     def backward(stage: int) -> None:
         row.add("I", stage)
-        row.pay_weight(stage)
+        row.add_weight(stage)
 
     # Warm-up: go down until the first micro-batch has come back up, then both ways.
     for _ in range(2 * (ranks - rank) - 1):
@@ -142,8 +143,8 @@ def zb_v(rank: int, ranks: int, stages: Sequence[int], microbatches: int) -> lis
     for _ in range(ranks - rank):
         backward(down)
     for _ in range(rank):
-        row.pay_weight(up)
-    row.pay_weights()
+        row.add_weight(up)
+    row.add_weights()
     return [action for action in row.actions if action.microbatch < microbatches]
 
 
@@ -162,7 +163,7 @@ def dualpipe_v(rank: int, ranks: int, stages: Sequence[int], microbatches: int) 
     # The first gradients reach the upper stage.
     for _ in range(below):
         row.add("I", up)
-        row.pay_weight()
+        row.add_weight()
         row.add("F", up)
     # Steady state: two overlapped pairs.
     for _ in range(microbatches - 2 * ranks + rank + 1):
@@ -179,9 +180,9 @@ def dualpipe_v(rank: int, ranks: int, stages: Sequence[int], microbatches: int) 
     for turn, stage in enumerate([up, down] * (rank + 1)):
         row.add("B" if turn <= rank else "I", stage)
     for _ in range(below):
-        row.pay_weight()
+        row.add_weight()
         row.add("I", down)
-    row.pay_weights()
+    row.add_weights()
     return row.actions
 
 

@@ -1,23 +1,25 @@
 """A schedule is data: one row of actions per rank. The simulator and the engine both read it."""
 
-from collections.abc import Iterable, Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
 from pipeviz.disk import PathLike, encodable
-from pipeviz.schedules.actions import Action, Pair
-from pipeviz.schedules.checks import Locate, Rows, check_rows, count_replicas, ranks_by_stage
+from pipeviz.schedules.actions import Action, Pair, Rows
+from pipeviz.schedules.checks import check_rows, count_replicas, positive, ranks_by_stage
 from pipeviz.schedules.csv import read_rows, write_rows
 from pipeviz.schedules.deadlock import DeadlockError
 from pipeviz.schedules.named import (
+    RECIPES,
     default_stages_per_rank,
     known_name,
     named_pairs,
     named_rows,
-    positive,
 )
-from pipeviz.schedules.typed import read_typed
+from pipeviz.schedules.spelling import Cell, Sheet
+from pipeviz.schedules.typed import position_of, read_typed
 
 
 class Schedule:
@@ -38,19 +40,10 @@ class Schedule:
         name: str = "custom",
         replicas: int = 1,
     ) -> None:
-        typed = read_typed(rows)
-        self._take(typed.rows, str(name), typed.pairs)
-        self._check(typed.where, replicas)
-
-    def _take(self, rows: Rows, name: str, pairs: Iterable[Pair]) -> None:
-        self._rows, self._name, self._pairs = tuple(map(tuple, rows)), name, tuple(pairs)
-
-    def _check(self, where: Locate, replicas: int) -> None:
-        try:
-            check_rows(self._rows, where, positive("replicas", replicas), self._pairs)
-        except DeadlockError as error:
-            error.name = self._name
-            raise
+        sheet = read_typed(rows)
+        _check(sheet, position_of, str(name), replicas)
+        self._rows, self._name = tuple(map(tuple, sheet.rows)), str(name)
+        self._pairs = tuple(sheet.pairs)
 
     @classmethod
     def named(
@@ -65,7 +58,7 @@ class Schedule:
         # These rows are legal by construction, so a large schedule need not pay for the checks.
         name = known_name(name)
         rows = named_rows(name, ranks, microbatches, stages_per_rank)
-        schedule = cls._of_legal(rows, name, named_pairs(name, rows))
+        schedule = cls._unchecked(rows, name, named_pairs(name, rows))
         # With one copy, PyTorch runs a pair as its halves anyway, and early versions know no pairs.
         schedule._writes_pairs = bool(schedule.pairs) and schedule.replicas > 1
         return schedule
@@ -80,18 +73,20 @@ class Schedule:
         if replicas is None:
             copies = [len(ranks) for ranks in ranks_by_stage(sheet.rows).values()]
             replicas = 2 if len(copies) > 1 and set(copies) == {2} else 1
-        schedule = cls._of_legal(sheet.rows, encodable(Path(path).stem), sheet.pairs)
+        name = encodable(Path(path).stem)
         try:
-            schedule._check(sheet.where, replicas)
+            _check(sheet, str, name, replicas)
         except ValueError as error:
             error.args = (f"{path}: {error}",)
             raise
-        return schedule
+        return cls._unchecked(sheet.rows, name, sheet.pairs)
 
     @classmethod
-    def _of_legal(cls, rows: Rows, name: str, pairs: Iterable[Pair] = ()) -> Self:
+    def _unchecked(cls, rows: Rows, name: str, pairs: Iterable[Pair] = ()) -> Self:
+        """A schedule of rows that are known to be legal."""
         schedule = cls.__new__(cls)
-        schedule._take(rows, name, pairs)
+        schedule._rows, schedule._name = tuple(map(tuple, rows)), name
+        schedule._pairs = tuple(pairs)
         return schedule
 
     def to_csv(
@@ -176,6 +171,40 @@ class Schedule:
         if sum(map(len, self._rows)) > 400:
             return f"<{heading}; print() it for the rows>"
         return f"<{heading}\n{self}>"
+
+
+def _check(sheet: Sheet, describe: Callable[[Cell], str], name: str, replicas: int) -> None:
+    def where(rank: int, index: int) -> str:
+        return describe(sheet.cells[rank][index])
+
+    try:
+        check_rows(sheet.rows, where, positive("replicas", replicas), sheet.pairs)
+    except DeadlockError as error:
+        error.name = name
+        raise
+
+
+def named_schedules(
+    ranks: int, microbatches: int, stages_per_rank: int | None = None, layout: str | None = None
+) -> Iterator[Schedule]:
+    """Every named schedule that exists in this size, and with this layout if one is given."""
+    for name, recipe in RECIPES.items():
+        if layout in (None, recipe.layout):
+            with suppress(ValueError):
+                yield Schedule.named(name, ranks, microbatches, stages_per_rank)
+
+
+def name_of_rows(rows: Rows) -> str:
+    """The name of the schedule that a job with these rows ran; "custom" if it has none."""
+    return _name(tuple(tuple(each for each in row if each.rule.is_scheduled) for row in rows))
+
+
+@lru_cache(maxsize=4)  # the steps of a job have the same rows
+def _name(rows: tuple[tuple[Action, ...], ...]) -> str:
+    held = len({action.stage for action in rows[0]})
+    microbatches = 1 + max(action.microbatch for action in rows[0])
+    same = (each for each in named_schedules(len(rows), microbatches, held) if each.rows == rows)
+    return next((each.name for each in same), "custom")
 
 
 def schedule_for(schedule: Schedule | str, stages: int, microbatches: int) -> Schedule:

@@ -9,7 +9,8 @@ import io
 import re
 import unicodedata
 from collections.abc import Iterator
-from typing import NamedTuple
+
+from pipeviz.schedules.spelling import Cell
 
 _DELIMITERS = ",;\t|"
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
@@ -22,7 +23,6 @@ _MARKS = (
 _INVISIBLE = re.compile("[\ufeff\u200b-\u200f\u2060\x1a]")
 _QUOTES = "\"'‘’“”"
 _SAMPLE = 2**20  # characters from which the delimiter is told
-_SHOWN = 40  # characters of a cell that a message repeats
 
 _BRACKETS = re.compile(r"\( *([\dFBIW]\w{1,20}) *[;,\t|] *([\dFBIW]\w{1,20}) *\)")
 _HIDDEN = "\ue000"
@@ -33,18 +33,6 @@ _COMMENT = re.compile(r"^```.*|(?:^|(?<=[ \t]))#(?!\d).*", re.MULTILINE)
 _NEXT_LIST = re.compile(r"\] *,(?= *(?:\d+ *: *)?\[)")
 _LIST_BRACKETS = re.compile(r"[][{}]")
 _WORD_AND_NUMBER = re.compile(r"^([A-Za-z]+) +(?=\d+\b)")
-
-
-class Cell(NamedTuple):
-    """Text and its place, counted from 1 as a spreadsheet does."""
-
-    row: int
-    column: int
-    text: str
-
-    def __str__(self) -> str:
-        shown = self.text if len(self.text) <= _SHOWN else self.text[:_SHOWN] + "…"
-        return f"row {self.row}, column {self.column} ({shown!r})"
 
 
 def read_cells(data: bytes, most: int) -> Iterator[Cell]:

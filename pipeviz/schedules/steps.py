@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from pipeviz.schedules import orders
-from pipeviz.schedules.actions import Action, Pair
-from pipeviz.schedules.checks import Rows, check_size
+from pipeviz.schedules.actions import Action, Pair, Rows
+from pipeviz.schedules.checks import check_size
 from pipeviz.schedules.named import RECIPES
 from pipeviz.schedules.schedule import Schedule
 

@@ -5,12 +5,9 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple, cast
+from typing import Any
 
-from pipeviz.schedules.actions import Action, Pair
-from pipeviz.schedules.checks import in_rows, quoted
-from pipeviz.schedules.kinds import Kind
-from pipeviz.schedules.spelling import IDLE, Communication, looks_like_action, work_in
+from pipeviz.schedules.spelling import Cell, Row, Sheet, looks_like_action, quoted
 
 _RANK = r"(?:rank|stage|device|gpu|worker|p)\s*([0-9]+)\]?\s*:?"
 _LABEL = re.compile(rf"\s*[{{\[]?\s*(?:{_RANK}|([0-9]+)\s*:)", re.I)
@@ -20,33 +17,21 @@ _END_OF_LIST = re.compile(r"\](?!:)\s*,?")  # "[rank0]:" is a label
 _COLUMN = re.compile(r"Rank [0-9]+")
 
 
-class Typed(NamedTuple):
-    """The actions of each rank, the position at which each was written, and the pairs."""
-
-    rows: list[list[Action]]
-    positions: list[list[int]]
-    pairs: list[Pair]
-
-    def where(self, rank: int, index: int) -> str:
-        """Where an action was written. Idle cells and communication have positions too."""
-        return in_rows(rank, self.positions[rank][index])
-
-
-class _Cell(NamedTuple):
-    rank: int
-    position: int
-    content: object
+class _TypedCell(Cell):
+    """Its row is a rank and its column a position, both counted from 0 as Python does."""
 
     def __str__(self) -> str:
-        return f"{in_rows(self.rank, self.position)}: {quoted(str(self.content))}"
+        return f"{position_of(self)}: {quoted(self.text)}"
 
 
-def read_typed(rows: Any) -> Typed:
+def position_of(cell: Cell) -> str:
+    """Where an action was typed. Idle cells and communication have positions too."""
+    return f"rank {cell.row}, position {cell.column}"
+
+
+def read_typed(rows: Any) -> Sheet:
     """Read a list of rows, a dict of them by rank, or all of them in one text."""
-    typed = Typed([], [], [])
-    for rank, row in enumerate(_by_rank(rows)):
-        _add_row(typed, rank, row)
-    return typed
+    return Sheet((_read_row(rank, row) for rank, row in enumerate(_by_rank(rows))), {"BW": "B"})
 
 
 def _by_rank(rows: Any) -> list[Any]:
@@ -100,28 +85,13 @@ def _columns(lines: list[str]) -> list[str]:
     return [" ".join(column) for column in columns]
 
 
-def _add_row(typed: Typed, rank: int, row: Any) -> None:
+def _read_row(rank: int, row: Any) -> Row:
     # An action, ours or PyTorch's, is a named tuple: it could pass for a row.
     if hasattr(row, "_fields") or not isinstance(row, Iterable):
         raise TypeError(f"the row of rank {rank} must be a list of actions, not {row!r:.40}")
-    actions: list[Action] = []
-    positions: list[int] = []
-    communication = Communication[_Cell]()
-    for position, cell in enumerate(_CELL.findall(row) if isinstance(row, str) else row):
-        text = str(cell).upper()  # spelling an Action out checks its fields too
-        place = _Cell(rank, position, cell)
-        if text == IDLE or _FILLER.fullmatch(text) or communication.take(text, place):
-            continue
-        try:
-            work = work_in(text)
-        except ValueError as error:
-            raise ValueError(f"{place} {error}") from None
-        for stage, letters, microbatch in work:
-            kind = cast(Kind, letters[0])  # BW is an old name of B
-            actions.append(Action(rank if stage is None else stage, kind, microbatch))
-            positions.append(position)
-        if len(work) == 2:
-            typed.pairs.append((actions[-2], actions[-1]))
-    communication.check({each.stage for each in actions}, {each.microbatch for each in actions})
-    typed.rows.append(actions)
-    typed.positions.append(positions)
+    # Reading an Action from its text checks its fields too.
+    texts = _CELL.findall(row) if isinstance(row, str) else map(str, row)
+    cells = (_TypedCell(rank, position, text) for position, text in enumerate(texts))
+    found = Row(cell for cell in cells if not _FILLER.fullmatch(cell.text))
+    found.check_communication(rank)
+    return found

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from pipeviz.trace.axes import Task, needs_among
+from pipeviz.trace.axes import Task, extra_needs, needs_among
 from pipeviz.trace.run import Run
-from pipeviz.trace.timing import extra_waits
 
 Cause = Literal[
     "input",  # `waited_for` was still to make what the next task needs
@@ -38,6 +37,16 @@ class Waits(NamedTuple):
 
     gaps: tuple[Gap, ...]
     critical_path: tuple[Task, ...]
+
+
+class Link(NamedTuple):
+    """The task that a gap waited for and, by its index, the gap in which that task waited too.
+
+    Without an `earlier` gap, `cause` is the first cause: no other rank held it up.
+    """
+
+    cause: Task | None
+    earlier: int | None = None
 
 
 def find_waits(run: Run, axis: str, tasks: Sequence[Task]) -> Waits:
@@ -85,17 +94,42 @@ def find_waits(run: Run, axis: str, tasks: Sequence[Task]) -> Waits:
     return Waits(tuple(gap for row in gaps for gap in row), tuple(reversed(path.values())))
 
 
+def links_of(run: Run, tasks: Sequence[Task], gaps: Sequence[Gap]) -> list[Link]:
+    """For each gap, a link towards where its delay began.
+
+    Overhead waits for no task, and a failed run ends at its failure.
+    """
+    action = run.failure and run.failure.action
+    failed = next((task for task in reversed(tasks) if task.action == action), None)
+    waited_in = {
+        id(gap.next.event): index
+        for index, gap in enumerate(gaps)
+        if gap.next and gap.waited_for and gap.cause != "overhead"
+    }
+
+    def link(gap: Gap) -> Link:
+        if gap.cause == "overhead" or gap.waited_for is None:
+            return Link(None)
+        if failed and gap.next is None:
+            return Link(failed)
+        earlier = waited_in.get(id(gap.waited_for.event))
+        # Measured tasks can overlap, and a chain must always lead back in time.
+        if earlier is not None and gaps[earlier].end >= gap.end:
+            earlier = None
+        return Link(gap.waited_for, earlier)
+
+    return list(map(link, gaps))
+
+
 def _schedule_waits(run: Run, tasks: Sequence[Task]) -> dict[int, dict[int, Cause]]:
     """What pairs and updates make a task wait for on other ranks, beyond its inputs."""
-    waits = extra_waits(run, (task.action for task in tasks))
-    index = {task.action: position for position, task in enumerate(tasks)} if waits else {}
     return {
-        index[action]: {
-            index[need]: "flush" if action.rule.changes_weights else "pair"
+        at: {
+            need: "flush" if tasks[at].action.rule.changes_weights else "pair"
             for need in needs
-            if tasks[index[need]].rank != tasks[index[action]].rank
+            if tasks[need].rank != tasks[at].rank
         }
-        for action, needs in waits.items()
+        for at, needs in extra_needs(run, tasks).items()
     }
 
 

@@ -6,13 +6,11 @@ the work. Its tasks are really half as large, so its costs and its micro-batches
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pipeviz.schedules.named import schedule_title
 from pipeviz.trace.axes import Task
-from pipeviz.trace.costs import PER_STAGE, Costs
-from pipeviz.trace.run import Run
-from pipeviz.trace.sends import transfer_time
+from pipeviz.trace.costs import PER_STAGE, scaled, stages_given
 from pipeviz.trace.summary import Summary, summarise
 from pipeviz.trace.timing import rows_of, time_rows
 from pipeviz.trace.trace import Trace
@@ -82,12 +80,12 @@ def compare_traces(
         )
 
     stages = 0 if fixed else min(len(trace.run.stages) for trace in traces)
-    batch = min(_per_step(trace.run) for trace in ([fixed] if fixed else traces))
+    batch = min(trace.run.microbatches_per_step for trace in ([fixed] if fixed else traces))
     entries, notes = [], []
     for label, trace in zip(map(str, labels), traces, strict=True):
         run = trace.run
         of_model = max(stages, run.ranks) / len(run.stages)
-        of_batch = batch / _per_step(run) if same_batch else 1
+        of_batch = batch / run.microbatches_per_step if same_batch else 1
         entry, remarks = _resized(label, trace, axis, of_model, of_batch)
         entries.append(entry)
         notes += remarks
@@ -95,7 +93,7 @@ def compare_traces(
         fixed or all(_has_one_cost_for_all_stages(trace, axis) for trace in traces)
     ):
         notes.append("Each rank does the same work here, so more ranks means a larger model.")
-    if not same_batch and len({_per_step(trace.run) for trace in traces}) > 1:
+    if not same_batch and len({trace.run.microbatches_per_step for trace in traces}) > 1:
         notes.append("All micro-batches have one size here, so more of them means a larger batch.")
     if len({trace.run.steps for trace in traces}) > 1:
         steps = (f"{it.label} runs {counted(it.trace.run.steps, 'step')}" for it in entries)
@@ -105,18 +103,10 @@ def compare_traces(
 
 def _usual_axis(traces: Sequence[Trace]) -> str:
     """Real jobs are shown as measured, if every simulation beside them is in seconds too."""
-    in_seconds = [
-        describe_axis(trace.run, "clock").unit == "seconds"
-        for trace in traces
-        if trace.run.is_simulated
-    ]
+    in_seconds = [trace.run.costs.unit == "seconds" for trace in traces if trace.run.is_simulated]
     if all(in_seconds) and any(trace.run.usual_axis == "measured" for trace in traces):
         return "measured"
     return "projected" if any(in_seconds) else "clock"
-
-
-def _per_step(run: Run) -> int:
-    return max(run.microbatches // run.steps, 1)
 
 
 def _resized(
@@ -138,33 +128,29 @@ def _resized(
     in_flight = tuple(of_model * of_batch * peak for peak in summary.peak_in_flight)
     summary = replace(summary, peak_in_flight=in_flight)
     if run.is_simulated and summary.peak_bytes:
-        by_stage = isinstance(_costs(trace).activation_bytes, tuple)
+        by_stage = isinstance(trace.run.costs.activation_bytes, tuple)
         size = (1 if by_stage else of_model) * batch_costs
         summary = replace(summary, peak_bytes=tuple(round(size * b) for b in summary.peak_bytes))
 
     cuts = [
         (f"model into {counted(len(run.stages), 'stage')}", of_model, model_costs),
-        (f"batch into {counted(_per_step(run), 'micro-batch')}", of_batch, batch_costs),
+        (f"batch into {counted(run.microbatches_per_step, 'micro-batch')}", of_batch, batch_costs),
     ]
     notes = [
-        f"{label} cuts the same {cut}, so its {'costs and ' * (costs != 1)}micro-batches in flight "
-        f"are {_SCALED.get(share, f'multiplied by {share:.3g}')}."
+        f"{label} cuts the same {cut}, so its {'costs and ' if costs != 1 else ''}micro-batches in "
+        f"flight are {_SCALED.get(share, f'multiplied by {share:.3g}')}."
         for cut, share, costs in cuts
         if share != 1
     ]
     if notes:
         notes[-1] += change
-    return Entry(label, trace, of_model, tasks, summary, batch_costs * transfer_time(run)), notes
-
-
-def _costs(trace: Trace) -> Costs:
-    return Costs.from_trace(trace) if trace.run.is_simulated else Costs()
+    return Entry(label, trace, of_model, tasks, summary, batch_costs * run.costs.transfer), notes
 
 
 def _has_one_cost_for_all_stages(trace: Trace, axis: str) -> bool:
     if not trace.run.is_simulated:
         return axis == "clock"
-    return not any(isinstance(getattr(_costs(trace), name), tuple) for name in PER_STAGE)
+    return stages_given(trace.run.costs, PER_STAGE) is None
 
 
 def _retimed(trace: Trace, of_model: float, of_batch: float) -> tuple[Task, ...]:
@@ -172,7 +158,7 @@ def _retimed(trace: Trace, of_model: float, of_batch: float) -> tuple[Task, ...]
 
     A tensor between stages shrinks only with its micro-batch, and an update only with its stage.
     """
-    tasks, costs, share = trace.tasks(), _costs(trace), of_model * of_batch
+    tasks, costs, share = trace.tasks(), trace.run.costs, of_model * of_batch
     if not costs.transfer and not costs.optimizer:
         return tuple(
             task._replace(start=task.start * share, end=task.end * share) for task in tasks
@@ -180,17 +166,11 @@ def _retimed(trace: Trace, of_model: float, of_batch: float) -> tuple[Task, ...]
     shares = dict.fromkeys((*PER_STAGE, "overlapped"), share)
     shares |= {"optimizer": of_model, "transfer": of_batch}
     smaller = replace(
-        costs, **{name: _times(getattr(costs, name), shares[name]) for name in shares}
+        costs, **{name: scaled(getattr(costs, name), shares[name]) for name in shares}
     )
     spans = time_rows(trace.run, rows_of(trace.run, (task.action for task in tasks)), smaller)
     retimed = (Task(task.action, task.rank, *spans[task.action], task.event) for task in tasks)
     return tuple(sorted(retimed, key=lambda task: (task.start, task.rank)))
-
-
-def _times(cost: Any, share: float) -> Any:
-    return (
-        tuple(share * each for each in cost) if isinstance(cost, tuple) else cost and share * cost
-    )
 
 
 def _labels(traces: Sequence[Trace]) -> list[str]:
@@ -200,11 +180,11 @@ def _labels(traces: Sequence[Trace]) -> list[str]:
     for details in (
         ["simulated" if run.is_simulated else "recorded" for run in runs],
         [counted(run.ranks, "rank") for run in runs],
-        [counted(_per_step(run), "micro-batch") for run in runs],
+        [counted(run.microbatches_per_step, "micro-batch") for run in runs],
         [counted(run.steps, "step") for run in runs],
         [_UPDATES.get(run.settings.get("update", ""), "flush") for run in runs],
         [f"checkpoint {run.settings.get('checkpoint', 'never')}" for run in runs],
-        [f"transfer {transfer_time(run):.3g}" for run in runs],
+        [f"transfer {run.costs.transfer:.3g}" for run in runs],
         [f"number {number}" for number in range(1, len(runs) + 1)],
     ):
         seen: dict[str, set[str]] = {}

@@ -1,7 +1,9 @@
 """What each kind of work costs: the one thing that a simulation needs beside its schedule."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, Literal
 
 from pipeviz.schedules.actions import Action
@@ -72,14 +74,21 @@ class Costs:
     ) -> "Costs":
         """The median working time of each kind of task on each stage, over passes like the last.
 
-        Where a run did not split its backward, I and W get half each. Transfers are taken as free.
-        A simulated trace gives back the costs that it was made with.
+        Where a run did not split its backward, I and W get half each. Transfers are measured if
+        ranks were processes or had devices of their own. A simulation gives back its own costs.
 
         `stages` cuts the same model, and `microbatches` the same batch, into another number.
         """
-        from pipeviz.trace.carrying_over import costs_of  # it builds on this file
+        from pipeviz.trace.measured_costs import costs_of  # it builds on this file
 
         return costs_of(trace, stages, microbatches)
+
+
+def check_costs(costs: Costs | None) -> Costs:
+    """The costs that a user gave, or the default ones."""
+    if not isinstance(costs, Costs | None):
+        raise TypeError(f"costs must be a pv.Costs, not {costs!r:.40}")
+    return costs or Costs()
 
 
 def duration(costs: Costs, action: Action) -> float:
@@ -89,9 +98,9 @@ def duration(costs: Costs, action: Action) -> float:
 
 def cost_of(costs: Costs, name: str, stage: int) -> float:
     """One field of the costs, on one stage."""
-    cost = (
-        costs.forward if name == "recompute" and costs.recompute is None else getattr(costs, name)
-    )
+    cost = getattr(costs, name)
+    if name == "recompute" and cost is None:
+        cost = costs.forward
     return cost if isinstance(cost, int | float) else cost[stage]
 
 
@@ -100,6 +109,12 @@ def bytes_of(costs: Costs, name: str, stage: int) -> int:
     if getattr(costs, name) is None:
         return bytes_of(costs, "activation_bytes", stage) if name == "after_input_bytes" else 0
     return int(cost_of(costs, name, stage))
+
+
+def stages_given(costs: Costs, names: Iterable[str] = PER_STAGE + SIZES) -> int | None:
+    """For how many stages these fields are listed; None if each is one number."""
+    each = (getattr(costs, name) for name in names)
+    return next((len(cost) for cost in each if isinstance(cost, tuple)), None)
 
 
 def check_stage_count(costs: Costs, stages: int) -> None:
@@ -113,6 +128,72 @@ def check_stage_count(costs: Costs, stages: int) -> None:
                 f"ranks × stages per rank = {len(cost)}. Costs.from_trace(trace, stages={stages}) "
                 "carries a trace's costs over"
             )
+
+
+def fitted(costs: Costs, stages: int) -> Costs:
+    """The costs for a schedule with so many stages. Those from a run carry over to it."""
+    if costs.basis and (old := stages_given(costs)):
+        costs = for_stages(costs, old, stages)
+    check_stage_count(costs, stages)
+    return costs
+
+
+def for_stages(costs: Costs, old: int, new: int) -> Costs:
+    """The costs of the same model, cut into `new` stages in place of `old`."""
+    if old == new:
+        return costs
+
+    def change(cost: Cost) -> Cost:
+        return cost * old / new if isinstance(cost, int | float) else spread(cost, new)
+
+    assumption = f"For {new} stages, each of the {old} is taken to have its work spread evenly."
+    return _changed(costs, (*PER_STAGE, *SIZES, "overlapped"), change, assumption)
+
+
+def for_microbatches(costs: Costs, old: int, new: int) -> Costs:
+    """The costs of the same batch, cut into `new` micro-batches in place of `old`."""
+    if old == new:
+        return costs
+    assumption = (
+        f"For the same batch in {new} micro-batches, not {old}, a task’s time is taken to be in "
+        "proportion to its rows."
+    )
+    of_weights = {"optimizer", "parameter_bytes"}
+    names = {*PER_STAGE, *SIZES, "overlapped", "transfer"} - of_weights
+    return _changed(costs, names, partial(scaled, by=old / new), assumption)
+
+
+def scaled(cost: Any, by: float) -> Any:
+    """One cost, or one per stage, times a factor. A cost that is not given stays None."""
+    if isinstance(cost, Sequence):
+        return [by * each for each in cost]
+    return cost and by * cost
+
+
+def spread(amounts: Sequence[float], parts: int) -> list[float]:
+    """The same total in so many parts, if each amount lies evenly along its own piece.
+
+    `spread([2, 6], 4)` is `[1, 1, 3, 3]`, and `spread([2, 6], 1)` is `[8]`.
+    """
+    totals = list(accumulate(amounts, initial=0.0))
+
+    def up_to(edge: int) -> float:
+        whole, rest = divmod(edge * len(amounts), parts)
+        return totals[whole] + (amounts[whole] * rest / parts if rest else 0)
+
+    return [max(0.0, end - start) for start, end in pairwise(map(up_to, range(parts + 1)))]
+
+
+def _changed(
+    costs: Costs, names: Iterable[str], change: Callable[[Cost], Cost], assumption: str
+) -> Costs:
+    values: dict[str, Any] = {}
+    for name in names:
+        if (cost := getattr(costs, name)) is not None:
+            values[name] = cost = change(cost)
+            if name in SIZES:
+                values[name] = round(cost) if isinstance(cost, int | float) else [*map(round, cost)]
+    return replace(costs, **values, basis=f"{costs.basis} {assumption}".strip())
 
 
 def _check_sizes(costs: Costs) -> None:
@@ -141,13 +222,18 @@ def _check_sizes(costs: Costs) -> None:
             )
 
 
-def _number(name: str, value: Any, expected: str, most: float = _MAX_COST) -> float:
+def check_number(name: str, value: Any, expected: str = "a number") -> float:
+    """Return `value` as an int or a float, or raise a TypeError."""
     is_scalar = hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0
     if isinstance(value, bool) or not is_scalar:
         raise TypeError(f"{name} must be {expected}, not {value!r:.40}")
-    if not 0 <= value <= most:
-        raise ValueError(f"{name} must be between 0 and {most:g}, not {value!r:.40}")
     return value if isinstance(value, int) else float(value)
+
+
+def _number(name: str, value: Any, expected: str, most: float = _MAX_COST) -> float:
+    if not 0 <= (number := check_number(name, value, expected)) <= most:
+        raise ValueError(f"{name} must be between 0 and {most:g}, not {value!r:.40}")
+    return number
 
 
 def _bytes(name: str, value: Any, expected: str) -> int:

@@ -57,6 +57,10 @@ class Event:
         """The time spent on this event's own work."""
         return self.details.get("busy", self.end - self.start)
 
+    def distance_to(self, other: "Event") -> float:
+        """The time between two events. It is negative if they overlap."""
+        return max(other.start - self.end, self.start - other.end)
+
 
 def task_event(
     action: Action, start: float, end: float, clock: int | None = None, **details: "Unpack[Details]"

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby
 from math import inf
 from typing import Literal, get_args
 
@@ -71,22 +71,17 @@ def in_flight_curves(run: Run, tasks: Sequence[Task]) -> tuple[Curve, ...]:
     # Without a backward task, a forward is either still waiting for one, or never kept anything
     # (a frozen stage, or no_grad).
     unfinished = run.failure or run.truncated or (not ends and run.graph.nodes)
-    changes: list[dict[float, int]] = [{0: 0} for _ in range(run.ranks)]
+    changes: list[dict[float, int]] = [defaultdict(int, {0: 0}) for _ in range(run.ranks)]
     for action, rank, start, end, _ in tasks:
         if action.rule.takes_memory:
             until = ends.get((action.stage, action.microbatch), inf if unfinished else end)
-            changes[rank][start] = changes[rank].get(start, 0) + 1
-            changes[rank][until] = changes[rank].get(until, 0) - 1
+            changes[rank][start] += 1
+            changes[rank][until] -= 1
 
     def curve(rank: int) -> Curve:
-        times, totals, held = [], [], 0
-        for time in sorted(changes[rank].keys() - {inf}):
-            held += changes[rank][time]
-            times.append(time)
-            totals.append(held)
-        return Curve(
-            rank, "micro-batches", tuple(times), tuple(totals), {"in_flight": tuple(totals)}
-        )
+        times = tuple(sorted(changes[rank].keys() - {inf}))
+        totals = tuple(accumulate(changes[rank][time] for time in times))
+        return Curve(rank, "micro-batches", times, totals, {"in_flight": totals})
 
     return tuple(map(curve, range(run.ranks)))
 
@@ -96,7 +91,8 @@ def byte_curves(run: Run, tasks: Sequence[Task]) -> tuple[Curve, ...]:
     stays: list[list[_Stay]] = [[] for _ in range(run.ranks)]
     for stay in holding_spans(run, tasks):
         stage, microbatch = stay[2].stage, stay[2].microbatch
-        for rank in run.ranks_of(stage) if microbatch is None else [run.rank_of(stage, microbatch)]:
+        ranks = run.stages[stage].ranks if microbatch is None else [run.rank_of(stage, microbatch)]
+        for rank in ranks:
             stays[rank].append(stay)
     versions = versions_kept(run, tasks)
     return tuple(_byte_curve(rank, own, versions[rank]) for rank, own in enumerate(stays))

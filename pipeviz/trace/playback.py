@@ -50,7 +50,7 @@ class Playback:
             return owners
         candidates = defaultdict(list)
         for at, event in enumerate(events):
-            if owners[at] is not None and event.kind != "backward_weight":
+            if (action := event.action) and not action.rule.is_put_off:
                 candidates[_direction(event)].append(at)
         for at, event in enumerate(events):
             if owners[at] is None and (tasks := candidates.get(_direction(event))):
@@ -61,7 +61,7 @@ class Playback:
         events = self.run.events
 
         def distance(task: int) -> float:
-            return max(events[task].start - event.end, event.start - events[task].end)
+            return event.distance_to(events[task])
 
         recomputes = [task for task in tasks if events[task].kind == "recompute"]
         others = [task for task in tasks if task not in recomputes]

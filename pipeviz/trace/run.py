@@ -1,11 +1,11 @@
 """A run is everything known about one pipeline call. Every view is computed from one."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
-from pipeviz.schedules.actions import Action, Pair
+from pipeviz.schedules.actions import Action, Pair, Rows
+from pipeviz.trace.costs import Costs
 from pipeviz.trace.events import Event
 from pipeviz.trace.graph import Graph
 
@@ -64,7 +64,7 @@ class Stage:
         return tuple(dict.fromkeys((self.rank, *self.rank_by_microbatch)))
 
 
-def stages_of(rows: Sequence[Sequence[Action]]) -> tuple[Stage, ...]:
+def stages_of(rows: Rows) -> tuple[Stage, ...]:
     """Where the rows of a schedule put each stage."""
     ranks: dict[int, dict[int, int]] = {}
     for rank, row in enumerate(rows):
@@ -148,14 +148,25 @@ class Run:
         """How many training steps its micro-batches are numbered through."""
         return int(self.settings.get("steps", 1))
 
+    @property
+    def microbatches_per_step(self) -> int:
+        """How many micro-batches one batch is cut into."""
+        return max(self.microbatches // self.steps, 1)
+
+    @cached_property
+    def costs(self) -> Costs:
+        """What a simulation was given. Any other run has the defaults, as on the clock axis."""
+        return Costs(**self.settings.get("costs", {})) if self.is_simulated else Costs()
+
+    @property
+    def actions(self) -> list[Action]:
+        """The action of each task, in order of their start."""
+        return [action for event in self.events if (action := event.action)]
+
     def rank_of(self, stage: int, microbatch: int) -> int:
         """The rank that ran a stage's tasks for a micro-batch."""
         own = self.stages[stage]
         return own.rank_by_microbatch[microbatch] if own.rank_by_microbatch else own.rank
-
-    def ranks_of(self, stage: int) -> tuple[int, ...]:
-        """Every rank that holds a copy of a stage."""
-        return self.stages[stage].ranks
 
     @property
     def is_simulated(self) -> bool:

@@ -3,10 +3,8 @@
 from collections.abc import Iterable
 from functools import partial
 
-from pipeviz.schedules.actions import Action
-from pipeviz.schedules.checks import Rows
-from pipeviz.schedules.timing import Span, time_actions
-from pipeviz.schedules.waits import Waits, waits_of_pairs, waits_of_updates
+from pipeviz.schedules.actions import Action, Rows
+from pipeviz.schedules.timing import Span, Waits, time_actions, waits_of_pairs, waits_of_updates
 from pipeviz.trace.costs import Costs, duration
 from pipeviz.trace.run import Run
 
@@ -24,8 +22,7 @@ def pairs_are_blocks(run: Run) -> bool:
 
     PyTorch has no time of its own for a pair, and cannot run two copies of a stage.
     """
-    has_own_time = run.settings.get("costs", {}).get("overlapped") is not None
-    return bool(run.pairs) and (has_own_time or run.replicas > 1)
+    return bool(run.pairs) and (run.costs.overlapped is not None or run.replicas > 1)
 
 
 def extra_waits(run: Run, actions: Iterable[Action]) -> Waits:

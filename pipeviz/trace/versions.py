@@ -22,7 +22,7 @@ def versions_kept(run: Run, tasks: Sequence[Task]) -> list[dict[int, int]]:
     made: dict[tuple[int, int], dict[int, float]] = defaultdict(lambda: {0: 0})
     last_use: dict[tuple[int, int, int], float] = {}
     for task in tasks:
-        if (version := task.event.details.get("version")) is None:
+        if (version := version_of(task)) is None:
             continue
         if task.action.rule.changes_weights:
             made[task.rank, task.action.stage][version] = task.end
@@ -38,9 +38,9 @@ def versions_kept(run: Run, tasks: Sequence[Task]) -> list[dict[int, int]]:
         return max(accumulate(changes[time] for time in sorted(changes)))
 
     kept: list[dict[int, int]] = [{} for _ in range(run.ranks)]
-    for stage in range(len(run.stages)):
-        for rank in run.ranks_of(stage):
-            kept[rank][stage] = most(rank, stage)
+    for number, stage in enumerate(run.stages):
+        for rank in stage.ranks:
+            kept[rank][number] = most(rank, number)
     return kept
 
 

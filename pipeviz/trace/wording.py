@@ -6,7 +6,7 @@ from pipeviz.schedules.actions import Action
 from pipeviz.schedules.kinds import KINDS, Kind
 from pipeviz.schedules.named import schedule_title
 from pipeviz.trace.axes import check_axis
-from pipeviz.trace.costs import Costs, duration
+from pipeviz.trace.costs import duration
 from pipeviz.trace.run import Run
 
 BUBBLE_DEFINITION = "idle time ÷ total time"
@@ -30,19 +30,19 @@ def describe_axis(run: Run, axis: str) -> Axis:
     """What `axis` means for this run. For a simulation, every axis is the "simulated" one."""
     check_axis(axis)
     if run.is_simulated:
-        costs = Costs(**run.settings.get("costs", {}))
-        assumptions = f"Simulated with {_costs_text(run, costs)}. {costs.basis}".strip()
-        return Axis("simulated", costs.unit, assumptions)
+        assumptions = f"Simulated with {_costs_text(run)}. {run.costs.basis}".strip()
+        return Axis("simulated", run.costs.unit, assumptions)
     if axis == "clock":
-        assumptions = f"Recorded order, assumed costs: {_costs_text(run, Costs())}."
-        return Axis(axis, "clocks", assumptions)
+        return Axis(axis, "clocks", f"Recorded order, assumed costs: {_costs_text(run)}.")
     if axis == "measured":
         return Axis(axis, "seconds", "Measured starts and durations.")
     assumptions = "Measured durations, replayed as if each rank had its own device; transfers free."
     return Axis(axis, "seconds", assumptions)
 
 
-def _costs_text(run: Run, costs: Costs) -> str:
+def _costs_text(run: Run) -> str:
+    costs = run.costs
+
     def shown(cost: float) -> str:
         return format_time(cost, "seconds") if costs.unit == "seconds" else f"{cost:.4g}"
 
@@ -68,7 +68,7 @@ def run_title(run: Run) -> str:
     stages = counted(len(run.stages), "stage")
     if run.ranks != len(run.stages):
         stages += f" on {counted(run.ranks, 'rank')}"
-    microbatches = run.microbatches // run.steps
+    microbatches = run.microbatches_per_step
     if run.is_marked:  # its numbers need not begin at 0
         microbatches = len({event.microbatch for event in run.events})
     sizes = [stages, counted(microbatches, "micro-batch")]

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from math import ceil, floor, log, log10
 
+from pipeviz.console import progress_bar
+from pipeviz.searching.frontier import Frontier, find_frontier
+from pipeviz.searching.setting import Setting
 from pipeviz.trace.costs import Costs
-from pipeviz.trace.progress_bar import progress_bar
-from pipeviz.trace.search.frontier import Frontier, find_frontier
-from pipeviz.trace.search.setting import Setting
 from pipeviz.trace.wording import counted, format_time, time_scale
 from pipeviz.views.drawing.geometry import diamond, disc
 from pipeviz.views.drawing.lettering import text_width

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple
 import anywidget
 import ipywidgets as widgets
 
+from pipeviz.schedules.checks import positive
 from pipeviz.schedules.named import (
     RECIPES,
     default_stages_per_rank,
     known_name,
     nearest_microbatches,
     objection_to_ranks,
-    positive,
     schedule_title,
 )
 from pipeviz.schedules.schedule import Schedule

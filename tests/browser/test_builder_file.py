@@ -68,7 +68,7 @@ def random_game(builder, rng):
             builder.place(*[] if refusal else [move])
         draft, split = builder._draft, builder.split_backward
         ready = {str(action) for action in draft.to_do(split) if draft.is_ready(action)}
-        yield step, draft, ready, refusal, find_hint(draft, split, builder._puzzle.models)
+        yield step, draft, ready, refusal, find_hint(draft, split, builder._puzzle.guides)
 
 
 def test_the_page_plays_random_games_as_python_does(page, tmp_path):

@@ -59,9 +59,9 @@ def test_the_manual_gives_each_rungs_par_and_hints_reach_it():
     pars = re.findall(r"^\| \d+ \| `([\w-]+)` \|.* (\d+) \|$", manual, re.MULTILINE)
     assert pars == [(name, f"{rung.puzzle.par:g}") for name, rung in LADDER.items()]
     for puzzle in (rung.puzzle for rung in LADDER.values() if rung.puzzle.split_backward):
-        assert puzzle.par == puzzle.models[-1].lower_bound
+        assert puzzle.par == puzzle.guides[-1].lower_bound
     puzzle = LADDER["tight-v"].puzzle
     draft = puzzle.draft()
-    while hint := find_hint(draft, puzzle.split_backward, puzzle.models):
+    while hint := find_hint(draft, puzzle.split_backward, puzzle.guides):
         draft.place(hint.action)
     assert puzzle.judge(draft.schedule()).solved

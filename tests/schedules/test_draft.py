@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import pipeviz as pv
 from pipeviz.puzzles import Puzzle
-from pipeviz.schedules.checks import parse_action
 from pipeviz.schedules.draft import Draft
 from pipeviz.schedules.hints import find_hint
+from pipeviz.schedules.spelling import parse_action
 from pipeviz.schedules.timing import time_actions
 from tests.schedules.helpers import legal_schedules
 

@@ -1,7 +1,7 @@
 """Small runs written by hand, for the cases that a simulation cannot make."""
 
-from pipeviz.schedules.checks import parse_action
 from pipeviz.schedules.kinds import KINDS
+from pipeviz.schedules.spelling import parse_action
 from pipeviz.trace.events import Event
 from pipeviz.trace.run import Holding, Moment, Run, Stage
 from pipeviz.trace.trace import Trace

@@ -6,7 +6,7 @@ from torch import nn
 
 import pipeviz as pv
 from pipeviz.schedules.actions import Action
-from pipeviz.trace.causes import links_of
+from pipeviz.trace.analysis import links_of
 from pipeviz.trace.run import Failure
 from tests.trace.helpers import measured
 from tests.trace.test_explanations import gap_words

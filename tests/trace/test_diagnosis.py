@@ -11,6 +11,7 @@ from pipeviz.cli import main
 from pipeviz.trace.events import task_event
 from pipeviz.trace.run import Failure, Layer, Run, Stage
 from pipeviz.views.diagnosis import diagnosis_drawing
+from tests.trace.helpers import measured
 from tests.views.geometry import Box, assert_tidy, of_type
 
 P, M = 4, 8
@@ -161,6 +162,23 @@ def test_a_real_job_opens_on_its_measured_times(tmp_path):
         result = CliRunner().invoke(main, ["render", str(file), "-o", f"{file}.svg", *view])
         assert "the time between steps" in result.output
         assert shown in (tmp_path / "job.json.svg").read_text(encoding="utf-8")
+
+
+def test_costs_have_the_time_of_a_transfer_if_tensors_had_to_move():
+    trace = job(link=0.5)
+    costs = pv.Costs.from_trace(trace)
+    predicted = pv.simulate(pv.Schedule.named("1f1b", P, M), costs).summary().makespan
+    assert (costs.transfer, predicted) == (0.5, trace.summary("measured").makespan)
+
+    threads = replace(trace.run, source="step")
+    assert pv.Costs.from_trace(pv.Trace([threads])).transfer == 0
+    cards = tuple(replace(stage, device=f"cuda:{stage.rank}") for stage in threads.stages)
+    assert pv.Costs.from_trace(pv.Trace([replace(threads, stages=cards)])).transfer == 0.5
+
+
+def test_a_record_with_backwards_that_have_no_forward_is_diagnosed_without_changes():
+    trace = measured(("0B0", 0, 2), ("0F1", 2, 3), source="marked")
+    assert "No other cut or schedule was tried" in str(trace.diagnose())
 
 
 def test_costs_carry_over_with_their_assumption():

@@ -5,8 +5,8 @@ from itertools import pairwise
 import pytest
 
 import pipeviz as pv
-from pipeviz.trace.search.frontier import find_frontier
-from pipeviz.trace.search.setting import Setting
+from pipeviz.searching.frontier import find_frontier
+from pipeviz.searching.setting import Setting
 from pipeviz.views.drawing.shapes import Box, Path, Text
 from tests.views.geometry import assert_tidy, bounds, of_type, overlapping, svg_texts, words
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from pipeviz.engine import stream as streams
-from pipeviz.schedules.actions import Action
-from pipeviz.schedules.checks import Rows, ranks_by_stage
+from pipeviz.schedules.actions import Action, Rows
+from pipeviz.schedules.checks import ranks_by_stage
 from pipeviz.schedules.schedule import Schedule
 from pipeviz.schedules.timing import time_actions
 

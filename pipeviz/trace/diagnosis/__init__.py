@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from pipeviz.disk import PathLike
-from pipeviz.trace.diagnosis.advice import Advice, advise, can_be_set_up_anew
+from pipeviz.trace.diagnosis.advice import Advice, advise, can_try_changes
 from pipeviz.trace.diagnosis.causes import CAUSES, Steps
 from pipeviz.trace.run import Run
 from pipeviz.trace.wording import counted, format_time, run_title
@@ -52,7 +52,7 @@ class Diagnosis:
         assumed = (
             f"Change {number} assumes {it.assumes}." for number, it in numbered if it.assumes
         )
-        untried = [_NOT_TRIED] * (not can_be_set_up_anew(self._steps))
+        untried = [] if can_try_changes(self._steps) else [_NOT_TRIED]
         return (*self._steps.notes(), *untried, *assumed)
 
     @property
@@ -86,7 +86,7 @@ class Diagnosis:
         """A time in words, in this diagnosis's unit."""
         if abs(seconds) <= 1e-9 * self.step_seconds:
             return "0"
-        return "−" * (seconds < 0) + format_time(abs(seconds), self.unit)
+        return ("−" if seconds < 0 else "") + format_time(abs(seconds), self.unit)
 
     def save(self, path: PathLike, **options: Any) -> Path:
         """Write its picture as SVG, PNG or PDF. It takes `theme`, `title` and `number_from`."""
@@ -98,9 +98,8 @@ class Diagnosis:
         """A cause's time and share, for a table."""
         if cause == "between_steps" and not (self._steps.gaps or self._steps.run.is_simulated):
             return "unknown", ""
-        return self.time(self.seconds[cause]), f"{round(100 * self.share(cause))}%".replace(
-            "-", "−"
-        )
+        percent = f"{round(100 * self.share(cause))}%"
+        return self.time(self.seconds[cause]), percent.replace("-", "−")
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> dict[str, Any]:
         from pipeviz.views.diagnosis import plot_diagnosis

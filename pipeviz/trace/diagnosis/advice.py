@@ -6,15 +6,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from statistics import fmean
 
-from pipeviz.schedules.named import RECIPES
-from pipeviz.schedules.recognising import name_of_rows
-from pipeviz.schedules.schedule import Schedule
+from pipeviz.schedules.named import RECIPES, schedule_title
+from pipeviz.schedules.schedule import Schedule, name_of_rows, named_schedules
 from pipeviz.schedules.splitting import best_split
 from pipeviz.schedules.timing import time_actions
-from pipeviz.trace.carrying_over import spread
+from pipeviz.trace.costs import scaled, spread
 from pipeviz.trace.diagnosis.causes import Steps
 from pipeviz.trace.diagnosis.layers import balance_like, cut_in_words, regrouped, timed_layers
-from pipeviz.trace.diagnosis.what_if import Amounts, Setup
+from pipeviz.trace.diagnosis.what_if import Setup
 from pipeviz.trace.run import Run
 from pipeviz.trace.wording import counted, format_time
 
@@ -51,31 +50,11 @@ Trial = tuple[Advice, Setup]
 
 def advise(steps: Steps, seconds: Mapping[str, float]) -> tuple[Advice, ...]:
     """The changes that are worth making, best first."""
-    total = sum(seconds.values())
-    found = list(_without_a_cause(steps, seconds))
-    if can_be_set_up_anew(steps):
-        run, now = steps.run, Setup.of(steps)
-        # What the replay does not explain is taken to stay as it is.
-        replayed = now.seconds()
-        before = total - seconds["overhead"] * steps.share_a_thread
-        unexplained = before - replayed
-
-        def helpful(trials: Iterator[Trial]) -> list[Advice]:
-            predicted = (
-                replace(advice, seconds=setup.seconds() + unexplained, memory=setup.peak() / peak)
-                for advice, setup in trials
-            )
-            return [each for each in predicted if each.seconds < before - _WORTH_IT * total]
-
-        peak = now.peak()
-        found += helpful(_cuts(run, now))[:1] + helpful(_microbatch_counts(run, now))
-        found += helpful(_without_checkpoints(now))
-        # The fastest schedule, and the fastest that needs no more memory.
-        schedules = sorted(helpful(_schedules(run, now)), key=lambda it: (it.seconds, it.memory))
-        frugal = [each for each in schedules if each.memory <= _SAME_MEMORY]
-        found += dict.fromkeys(schedules[:1] + frugal[:1])
+    found = list(_removing_each_cause(steps, seconds))
+    if can_try_changes(steps):
+        found += _replayed_changes(steps, seconds)
     found.sort(key=lambda advice: advice.seconds)
-    if not steps.share_a_thread:
+    if not steps.ranks_share_a_thread:
         return tuple(found)
     # A replay has a thread for each rank, so every other change comes on top of that one.
     later = [each for each in found if each.change != "overhead"]
@@ -85,26 +64,51 @@ def advise(steps: Steps, seconds: Mapping[str, float]) -> tuple[Advice, ...]:
     )
 
 
-def can_be_set_up_anew(steps: Steps) -> bool:
+def can_try_changes(steps: Steps) -> bool:
     """Whether a pass is one step of training, with each task once, and after what it needs."""
     step = steps.passes[-1]
-    rows = [[step.tasks[at].action for at in row] for row in step.rows]
-    trains = any(task.action.rule.takes_gradient for task in step.tasks)
+    rows, actions = step.actions, {task.action for task in step.tasks}
     return (
-        trains
+        steps.run.steps == 1
         and all(rows)
-        and steps.steps_in_a_pass == 1
+        and any(action.rule.takes_gradient for action in actions)
+        and all(action._replace(kind="F") in actions for action in actions)
         and len(time_actions(rows)) == len(step.tasks)
     )
 
 
-def _without_a_cause(steps: Steps, seconds: Mapping[str, float]) -> Iterator[Advice]:
+def _replayed_changes(steps: Steps, seconds: Mapping[str, float]) -> list[Advice]:
+    """Other cuts, numbers of micro-batches, checkpoint modes and schedules."""
+    run, now, total = steps.run, Setup.of(steps), sum(seconds.values())
+    before = total - seconds["overhead"] if steps.ranks_share_a_thread else total
+    # What the replay does not explain is taken to stay as it is.
+    unexplained, peak = before - now.seconds(), now.peak()
+
+    def helpful(trials: Iterator[Trial]) -> list[Advice]:
+        predicted = (
+            replace(advice, seconds=setup.seconds() + unexplained, memory=setup.peak() / peak)
+            for advice, setup in trials
+        )
+        return [each for each in predicted if each.seconds < before - _WORTH_IT * total]
+
+    # The fastest schedule, and the fastest that needs no more memory.
+    schedules = sorted(helpful(_schedules(run, now)), key=lambda it: (it.seconds, it.memory))
+    no_larger = [each for each in schedules if each.memory <= _SAME_MEMORY]
+    return [
+        *helpful(_cuts(run, now))[:1],
+        *helpful(_microbatch_counts(run, now)),
+        *helpful(_without_checkpoints(now)),
+        *dict.fromkeys(schedules[:1] + no_larger[:1]),
+    ]
+
+
+def _removing_each_cause(steps: Steps, seconds: Mapping[str, float]) -> Iterator[Advice]:
     """The causes that lie outside the pipeline's set-up. The most to gain is all of their time."""
     overhead = (
         "Cut the overhead: use a faster link or send less, and look for pauses between tasks "
         "(logging, garbage collection, a read of a GPU tensor)."
     )
-    if steps.share_a_thread:
+    if steps.ranks_share_a_thread:
         overhead = "Let the ranks work at the same time, each on a thread and a device of its own."
         if steps.run.in_lockstep or steps.run.settings.get("parallel") is False:
             overhead += " pipe.step with parallel=True gives them threads."
@@ -121,7 +125,7 @@ def _without_a_cause(steps: Steps, seconds: Mapping[str, float]) -> Iterator[Adv
     total = sum(seconds.values())
     for cause, sentence in sentences.items():
         if seconds[cause] > _WORTH_IT * total:
-            gone = {cause, "overhead"} if steps.share_a_thread else {cause}
+            gone = {cause, "overhead"} if steps.ranks_share_a_thread else {cause}
             yield Advice(cause, sentence, total - sum(map(seconds.__getitem__, gone)))
 
 
@@ -137,7 +141,7 @@ def _cuts(run: Run, now: Setup) -> Iterator[Trial]:
             balance=tuple(balance),
             assumes=f"{_LAYERS_SHARE}, and that no device is slow",
         )
-        yield advice, now.changing_stages(partial(regrouped, layers, balance))
+        yield advice, now.with_stages_changed(partial(regrouped, layers, balance))
     if max(work):
         excess = 1 - fmean(work) / max(work)
         sentence = f"Move the cut, so that stage {slowest} gives {excess:.0%} of its work away."
@@ -146,7 +150,7 @@ def _cuts(run: Run, now: Setup) -> Iterator[Trial]:
         assumes = "that the layers are small enough for that, and that no device is slow"
         yield (
             Advice("cut", sentence, assumes=assumes),
-            now.changing_stages(lambda amounts: [fmean(amounts)] * len(amounts)),
+            now.with_stages_changed(lambda amounts: [fmean(amounts)] * len(amounts)),
         )
 
 
@@ -161,8 +165,8 @@ def _microbatch_counts(run: Run, now: Setup) -> Iterator[Trial]:
     for count in counts:
         with suppress(ValueError):  # it has no name, or does not come in this size
             schedule = Schedule.named(name, run.ranks, count, _stages_per_rank(now))
-            sizes = _scaled(spread(now.microbatches, count), by=count / old)
-            setup = now.changing_stages(partial(_scaled, by=old / count))
+            sizes = scaled(spread(now.microbatches, count), by=count / old)
+            setup = now.with_stages_changed(partial(scaled, by=old / count))
             advice = Advice(
                 "microbatches",
                 f"Cut the same batch into {counted(count, 'micro-batch')}, not {old}.",
@@ -172,10 +176,6 @@ def _microbatch_counts(run: Run, now: Setup) -> Iterator[Trial]:
             yield advice, replace(setup, rows=schedule.rows, microbatches=sizes)
 
 
-def _scaled(amounts: Amounts, by: float) -> Amounts:
-    return [amount * by for amount in amounts]
-
-
 def _stages_per_rank(setup: Setup) -> int:
     return len({action.stage for action in setup.rows[0]})
 
@@ -183,25 +183,23 @@ def _stages_per_rank(setup: Setup) -> int:
 def _schedules(run: Run, now: Setup) -> Iterator[Trial]:
     """Every named schedule for these ranks that has one copy of the model."""
     layers = timed_layers(run, now)
-    for name, recipe in RECIPES.items():
-        try:
-            schedule = Schedule.named(name, run.ranks, run.microbatches)
-        except ValueError:
-            continue
+    for schedule in named_schedules(run.ranks, run.microbatches):
         stages, setup = schedule.stages, replace(now, rows=schedule.rows)
-        if schedule.replicas > 1 or 0 < len(layers) < stages:
+        has_too_few_layers = 0 < len(layers) < stages
+        if schedule.replicas > 1 or has_too_few_layers:
             continue
-        sentence, balance, assumes = f"Use the {recipe.title} schedule ({name!r})", None, []
+        sentence = f"Use the {schedule_title(schedule.name)} schedule ({schedule.name!r})"
+        balance, assumes = None, []
         if stages != len(run.stages):
             sentence += f", with the model in {stages} stages"
             if layers:
                 balance = balance_like(layers, spread(now.work(), stages))
                 sentence += f": {cut_in_words(layers, balance)}"
-                setup = setup.changing_stages(partial(regrouped, layers, balance))
+                setup = setup.with_stages_changed(partial(regrouped, layers, balance))
             else:
-                setup = setup.changing_stages(partial(spread, parts=stages))
+                setup = setup.with_stages_changed(partial(spread, parts=stages))
             assumes.append(_LAYERS_SHARE)
-        if now.split_is_guessed and any(action.kind == "W" for action in schedule.rows[0]):
+        if now.split_is_guessed and any(action.rule.is_put_off for action in schedule.rows[0]):
             assumes.append("that a backward splits into equal halves, I and W")
         advice = Advice(
             "schedule", f"{sentence}.", schedule=schedule, assumes=", and ".join(assumes)

@@ -17,10 +17,8 @@ from statistics import fmean, median
 from typing import NamedTuple
 
 from pipeviz.schedules.actions import Action
-from pipeviz.schedules.timing import replay
-from pipeviz.trace.axes import dependencies, tasks_on
+from pipeviz.trace.axes import Replay, tasks_on
 from pipeviz.trace.run import Run
-from pipeviz.trace.timing import extra_waits
 from pipeviz.trace.wording import counted, describe_axis, format_time
 
 
@@ -48,32 +46,26 @@ CAUSES = {
 }
 
 
-class Pass:
-    """The tasks of one run, in each rank's order, ready to be replayed."""
+class Pass(Replay):
+    """The run with this `number` in its trace, and its measured times."""
 
     def __init__(self, run: Run, number: int) -> None:
-        self.run, self.number, self.tasks = run, number, tasks_on(run, "projected")
+        super().__init__(run, tasks_on(run, "projected"))
+        self.number = number
         self.start = min(task.event.start for task in self.tasks)
         self.end = max(task.event.end for task in self.tasks)
         self.durations = [task.event.busy for task in self.tasks]
-        self.rows: list[list[int]] = [[] for _ in range(run.ranks)]
-        for position, task in enumerate(self.tasks):
-            self.rows[task.rank].append(position)
-        # The run did happen, so a task that came before its "need" did not really need it.
-        self.needs = [
-            [need for need in needs if need < position]
-            for position, needs in enumerate(dependencies(self.tasks))
-        ]
-        index = {task.action: position for position, task in enumerate(self.tasks)}
-        for action, others in extra_waits(run, index).items():
-            self.needs[index[action]] += [index[it] for it in others if index[it] < index[action]]
+
+    @property
+    def actions(self) -> list[list[Action]]:
+        """The actions of each rank, in order."""
+        return [[self.tasks[at].action for at in row] for row in self.rows]
 
     def replayed(self, durations: Sequence[float]) -> float:
         """How long it takes with these durations, if nothing else costs time."""
-        spans = replay(self.rows, self.needs.__getitem__, durations.__getitem__)
-        return max(end for _, end in spans.values())
+        return max(end for _, end in self.spans(durations).values())
 
-    def evened(self, group: Callable[[Action], Hashable]) -> list[float]:
+    def means_by(self, group: Callable[[Action], Hashable]) -> list[float]:
         """The durations, each replaced by the mean of its group."""
         members = defaultdict(list)
         for task, duration in zip(self.tasks, self.durations, strict=True):
@@ -86,17 +78,17 @@ class Steps:
     """The passes of a trace that are its steps: whole, and of the sort that took the most time."""
 
     def __init__(self, runs: Sequence[Run]) -> None:
-        sorts: dict[Hashable, list[Pass]] = defaultdict(list)
+        alike: dict[Hashable, list[Pass]] = defaultdict(list)
         for number, run in enumerate(runs):
-            actions = frozenset(filter(None, (event.action for event in run.events)))
+            actions = frozenset(run.actions)
             if actions and not (run.failure or run.truncated):
-                sorts[run.schedule, run.ranks, actions].append(Pass(run, number))
-        if not sorts:
+                alike[run.schedule, run.ranks, actions].append(Pass(run, number))
+        if not alike:
             raise ValueError(
                 "this trace has no pass that ran its pipeline tasks to the end, so there is "
                 "nothing to diagnose: record at least one whole step, and better several"
             )
-        self.passes = max(sorts.values(), key=lambda own: sum(it.end - it.start for it in own))
+        self.passes = max(alike.values(), key=lambda own: sum(it.end - it.start for it in own))
         for before, after in pairwise(self.passes):
             if before.start < after.start < (before.start + before.end) / 2:
                 raise ValueError(
@@ -105,7 +97,6 @@ class Steps:
                 )
         self.run, self._left_out = self.passes[-1].run, len(runs) - len(self.passes)
         self.unit = describe_axis(self.run, "measured").unit
-        self.steps_in_a_pass: int = self.run.settings.get("steps", 1)
         # A file that has steps 23, 25, 33 and 34 is a selection, and none of its gaps is real.
         numbers = [run.settings.get("step", number) for number, run in enumerate(runs)]
         jumps = [after != before + 1 for before, after in pairwise(numbers)]
@@ -120,15 +111,15 @@ class Steps:
     def split(self) -> dict[str, float]:
         """The mean time of each cause in a step."""
         splits = [self._split(each) for each in self.passes]
-        within = [fmean(column) / self.steps_in_a_pass for column in zip(*splits, strict=True)]
+        within = [fmean(column) / self.run.steps for column in zip(*splits, strict=True)]
         return dict(zip(CAUSES, [*within, fmean(self.gaps or [0])], strict=True))
 
     def _split(self, step: Pass) -> list[float]:
         lengths = [
             0,
             sum(step.durations) / step.run.ranks,
-            step.replayed(step.evened(lambda action: action.kind)),
-            step.replayed(step.evened(lambda action: (action.stage, action.kind))),
+            step.replayed(step.means_by(lambda action: action.kind)),
+            step.replayed(step.means_by(lambda action: (action.stage, action.kind))),
             step.replayed(step.durations),
             step.end - step.start,
         ]
@@ -139,10 +130,10 @@ class Steps:
         work = [0.0] * len(self.run.stages)
         for task in (task for each in self.passes for task in each.tasks):
             work[task.action.stage] += task.event.busy
-        return tuple(total / len(self.passes) / self.steps_in_a_pass for total in work)
+        return tuple(total / len(self.passes) / self.run.steps for total in work)
 
     @property
-    def share_a_thread(self) -> bool:
+    def ranks_share_a_thread(self) -> bool:
         """Whether several ranks took turns on one thread, so that they could not overlap."""
         places = {(task.event.thread, task.rank) for task in self.passes[-1].tasks}
         threads = [thread for thread, _ in places if thread]
@@ -158,11 +149,13 @@ class Steps:
         elif not (self.gaps or self.run.is_simulated):
             yield "To see the time between steps, record several in a row, with nothing else."
         lengths = [each.end - each.start for each in self.passes]
-        if 0 < 1.5 * (usual := median(lengths[1:] or lengths)) < max(lengths):
+        usual = median(lengths[1:] or lengths)
+        if 0 < 1.5 * usual < max(lengths):
             which = lengths.index(max(lengths))
+            advice = " Warm up before you record." if which == 0 else ""
             yield (
                 f"Pass {self.passes[which].number} took {max(lengths) / usual:.1f} times as long "
-                "as usual, and counts in the means." + " Warm up before you record." * (which == 0)
+                f"as usual, and counts in the means.{advice}"
             )
         if self.gaps and fmean(self.gaps) > 2 * median(self.gaps) + usual / 20:
             longest, middle = (format_time(abs(f(self.gaps)), self.unit) for f in (max, median))
@@ -172,5 +165,5 @@ class Steps:
             )
         if min(self.gaps, default=0) < 0:
             yield "A step begins before the last has ended, so the time between them is negative."
-        if self.share_a_thread:
+        if self.ranks_share_a_thread:
             yield "Ranks shared a thread, and their turns count as overhead."

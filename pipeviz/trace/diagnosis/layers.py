@@ -12,6 +12,8 @@ _MOST_LAYERS = 500  # to search for a cut among
 
 
 class TimedLayer(NamedTuple):
+    """A layer, with a guess at its time."""
+
     name: str
     stage: int
     share: float  # of its stage

@@ -1,29 +1,29 @@
 """A job as a few numbers taken from its record, so that it can be replayed with one changed."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median, median_low
 from typing import Self
 
-from pipeviz.schedules.actions import Action, is_checkpointed, with_recomputes
+from pipeviz.schedules.actions import Action, Rows, is_checkpointed, with_recomputes
 from pipeviz.schedules.kinds import KINDS
 from pipeviz.schedules.timing import time_actions
-from pipeviz.trace.costs import Costs, cost_of
+from pipeviz.trace.costs import cost_of
 from pipeviz.trace.diagnosis.causes import Pass, Steps
+from pipeviz.trace.measured_costs import delays
 from pipeviz.trace.run import Run
 
 _WORK = ("forward", "recompute", "backward_input", "backward_weight")
-_IN_SCHEDULES = ("F", "B", "I", "W")
 _WAITING_SHARE = 0.6  # about what recorded MLPs and transformers show
 Amounts = Sequence[float]
 
 
 @dataclass(frozen=True)
 class Setup:
-    """Stages have their amounts for a micro-batch of the mean size."""
+    """A schedule and its costs. Each stage's amounts are for a micro-batch of the mean size."""
 
-    rows: Sequence[Sequence[Action]]  # without recomputes
+    rows: Rows  # without recomputes
     checkpoint: str
     times: dict[str, Amounts]  # by the name of a cost, and by stage
     activations: Amounts  # by stage, in any unit
@@ -39,14 +39,14 @@ class Setup:
         """The job as it was recorded."""
         by_length = {each.end - each.start: each for each in steps.passes}
         typical, run = by_length[median_low(by_length)], steps.run
-        rows = [[typical.tasks[at].action for at in row] for row in typical.rows]
-        recomputed = {action.microbatch for row in rows for action in row if action.kind == "R"}
+        rows = typical.actions
+        recomputed = {it.microbatch for row in rows for it in row if it.rule.phase == "recompute"}
         checkpoint = "always" if len(recomputed) == run.microbatches else "except_last"
-        is_split = any(action.kind == "W" for action in rows[0])
+        is_split = any(action.rule.is_put_off for action in rows[0])
         activations, checkpoint_share = _activations(run)
-        transfer, pause = (0, 0) if steps.share_a_thread else _delays(steps.passes)
+        transfer, pause = _transfer_and_pause(steps)
         return cls(
-            [[action for action in row if action.kind in _IN_SCHEDULES] for row in rows],
+            [[action for action in row if action.rule.is_scheduled] for row in rows],
             checkpoint if recomputed else "never",
             _mean_times(steps),
             activations,
@@ -63,7 +63,7 @@ class Setup:
         used = (name for name in _WORK if name != "recompute" or self.checkpoint != "never")
         return [sum(parts) for parts in zip(*(self.times[name] for name in used), strict=True)]
 
-    def changing_stages(self, change: Callable[[Amounts], Amounts]) -> Self:
+    def with_stages_changed(self, change: Callable[[Amounts], Amounts]) -> Self:
         """The job with the same change made to each of the stages' amounts."""
         times = {name: change(amounts) for name, amounts in self.times.items()}
         return replace(self, times=times, activations=change(self.activations))
@@ -81,19 +81,20 @@ class Setup:
 
     def peak(self) -> float:
         """The most activations that a rank holds. That follows from its order alone."""
-        most = 0.0
-        for row in self._rows():
-            held = 0.0
-            for action in row:
-                size, rule = self.activations[action.stage], action.rule
-                drops = is_checkpointed(self.checkpoint, action.microbatch, len(self.microbatches))
-                dropped = size * (1 - self.checkpoint_share) * drops
-                held += (size - dropped) * rule.takes_memory + dropped * (action.kind == "R")
-                waiting = size * self.waiting_share * (action.stage > 0)
-                held += waiting * (action.kind == "I")
-                most = max(most, held)
-                held -= size * rule.frees_memory + waiting * (action.kind == "W")
-        return most
+        return max(max(self._held_along(row), default=0) for row in self._rows())
+
+    def _held_along(self, row: Sequence[Action]) -> Iterator[float]:
+        """What a rank holds during each of its tasks."""
+        held = 0.0
+        for action in row:
+            size = self.activations[action.stage]
+            drops = is_checkpointed(self.checkpoint, action.microbatch, len(self.microbatches))
+            dropped = size * (1 - self.checkpoint_share) if drops else 0
+            # The first stage does all its backward in W, so no gradient waits there.
+            waiting = size * self.waiting_share if action.stage > 0 else 0
+            held += {"F": size - dropped, "R": dropped, "I": waiting}.get(action.kind, 0)
+            yield held
+            held -= {"B": size, "W": size + waiting}.get(action.kind, 0)
 
     def _rows(self) -> list[list[Action]]:
         return [with_recomputes(row, self.checkpoint, len(self.microbatches)) for row in self.rows]
@@ -111,8 +112,7 @@ def _mean_times(steps: Steps) -> dict[str, Amounts]:
     """Means, not medians: a step is a sum. A full backward is half I and half W."""
     stages = range(len(steps.run.stages))
     if steps.run.is_simulated:
-        costs = Costs(**steps.run.settings.get("costs", {}))
-        return {name: [cost_of(costs, name, stage) for stage in stages] for name in _WORK}
+        return {name: [cost_of(steps.run.costs, name, stage) for stage in stages] for name in _WORK}
     found = defaultdict(list)
     for action, *_, event in (task for each in steps.passes for task in each.tasks):
         for name in action.rule.costs:
@@ -127,33 +127,24 @@ def _activations(run: Run) -> tuple[Amounts, float]:
     for held in run.holdings:
         if held.microbatch == 0 and held.kind in ("activations", "checkpoint_inputs"):
             saved[held.stage][held.storage] = held.bytes
-            inputs += held.bytes * (held.kind == "checkpoint_inputs")
+            inputs += held.bytes if held.kind == "checkpoint_inputs" else 0
     sizes = [sum(own.values()) for own in saved]
     return (sizes, min(1, inputs / sum(sizes))) if any(sizes) else ([1] * len(sizes), 0)
 
 
 def _microbatch_sizes(step: Pass) -> Amounts:
     took, usual = [0.0] * step.run.microbatches, [0.0] * step.run.microbatches
-    means = step.evened(lambda action: (action.stage, action.kind))
+    means = step.means_by(lambda action: (action.stage, action.kind))
     for task, duration, mean in zip(step.tasks, step.durations, means, strict=True):
         took[task.action.microbatch] += duration
         usual[task.action.microbatch] += mean
     return [time / mean if mean else 1 for time, mean in zip(took, usual, strict=True)]
 
 
-def _delays(passes: Sequence[Pass]) -> tuple[float, float]:
-    """How late a task starts after an input from another rank, and how late otherwise."""
-    after_input, otherwise = [], []
-    for step in passes:
-        events = [task.event for task in step.tasks]
-        for rank, row in enumerate(step.rows):
-            free = step.start
-            for at in row:
-                sent = [events[n].end for n in step.needs[at] if step.tasks[n].rank != rank]
-                if sent and max(sent) >= free:
-                    after_input.append(events[at].start - max(sent))
-                elif at != row[0]:
-                    otherwise.append(events[at].start - free)
-                free = events[at].end
-    pause = max(0, median(otherwise or [0]))
-    return max(0, fmean(after_input or [0]) - pause), pause
+def _transfer_and_pause(steps: Steps) -> tuple[float, float]:
+    """The pause before every task, and what an input from another rank adds to it."""
+    if steps.ranks_share_a_thread:
+        return 0, 0
+    after_input, otherwise = delays(steps.passes)
+    pause = max(0, median(otherwise))
+    return max(0, fmean(after_input) - pause), pause

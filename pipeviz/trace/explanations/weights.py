@@ -35,7 +35,7 @@ class WeightsExplainer:
             f"version {old} of the weights into version {version_of(task) or old + 1}.",
             _RULES.get(self._run.settings.get("update", ""), ""),
         ]
-        if len(self._run.ranks_of(task.action.stage)) > 1 and not self._run.is_marked:
+        if len(self._run.stages[task.action.stage].ranks) > 1 and not self._run.is_marked:
             parts.append("The copies of this stage add up their gradients first, and stay equal.")
         return " ".join(filter(None, parts))
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from pipeviz.schedules.actions import Action, prerequisites
 from pipeviz.schedules.kinds import KINDS, Kind
-from pipeviz.schedules.recognising import name_of_rows
+from pipeviz.schedules.schedule import name_of_rows
 from pipeviz.schedules.timing import time_actions
 from pipeviz.trace.axes import with_clocks
 from pipeviz.trace.events import Event, task_event

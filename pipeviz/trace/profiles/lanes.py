@@ -18,7 +18,7 @@ _RANK = re.compile(rf"\b(?:rank|gpu){_NUMBER}", re.I)
 _ALL_RANKS = "profile every rank of one pipeline, and load their files together"
 
 
-class Task(NamedTuple):
+class TaskSpan(NamedTuple):
     """A span that the user has named."""
 
     span: Span
@@ -33,7 +33,7 @@ class Lane:
     label: str
     process: Id
     kernels: Kernels
-    tasks: list[Task] = field(default_factory=list)
+    tasks: list[TaskSpan] = field(default_factory=list)
 
     def number(self, pattern: re.Pattern[str]) -> int | None:
         """The number that its name gives for such a thing."""
@@ -44,7 +44,7 @@ class Lane:
         return self.document.base_time_nanoseconds / 1000 + span.end
 
 
-def lanes_of(document: Document, tasks: Sequence[Task], spans: list[Span]) -> list[Lane]:
+def lanes_of(document: Document, tasks: Sequence[TaskSpan], spans: list[Span]) -> list[Lane]:
     """Each device of a file that ran some of these tasks. `spans` has the GPU's too."""
     labels = _labels(document)
     # Backward may have a thread of its own. Threads are ranks only if several run forwards.

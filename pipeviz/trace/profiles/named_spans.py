@@ -21,7 +21,7 @@ from pipeviz.trace.profiles.chrome import (
     spans_of,
     timed_events,
 )
-from pipeviz.trace.profiles.lanes import Lane, Task, in_rank_order, lanes_of, replicas_of
+from pipeviz.trace.profiles.lanes import Lane, TaskSpan, in_rank_order, lanes_of, replicas_of
 from pipeviz.trace.profiles.steps import whole_steps
 from pipeviz.trace.wording import counted
 
@@ -70,7 +70,7 @@ def lanes_in(document: Document, spans: Mapping[str, Kind]) -> list[Lane]:
         return event.get("cat") in Kernels.CATEGORIES or bool(kind_of(str(event.get("name"))))
 
     found = spans_of(filter(matters, timed_events(document.trace_events)))
-    tasks = [Task(span, kind) for span in found if (kind := kind_of(span.name))]
+    tasks = [TaskSpan(span, kind) for span in found if (kind := kind_of(span.name))]
     return lanes_of(document, tasks, found)
 
 
@@ -106,7 +106,7 @@ def read_lanes(lanes: list[Lane], replica: int) -> list[Profile]:
     ]
 
 
-def _work(lane: Lane, tasks: Sequence[Task], rank: int, ranks: int) -> list[Work]:
+def _work(lane: Lane, tasks: Sequence[TaskSpan], rank: int, ranks: int) -> list[Work]:
     work, counts = [], Counter[tuple[int, Kind]]()
     given = _microbatch_numbers(tasks)
     # The file's own numbers may count from 1, or on through the steps.
@@ -128,7 +128,7 @@ def _work(lane: Lane, tasks: Sequence[Task], rank: int, ranks: int) -> list[Work
     return work
 
 
-def _microbatch_numbers(tasks: Sequence[Task]) -> list[int | None]:
+def _microbatch_numbers(tasks: Sequence[TaskSpan]) -> list[int | None]:
     """From the arguments, or from names such as "backward 3" if those tell all tasks apart."""
     given = [_argument(span, _MICROBATCH) for span, _ in tasks]
     named = [it and int(it[0]) for it in (_LAST_NUMBER.search(span.name) for span, _ in tasks)]

@@ -13,9 +13,9 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate
 
 from pipeviz.schedules.kinds import KINDS
-from pipeviz.trace.profiles.lanes import Lane, Task
+from pipeviz.trace.profiles.lanes import Lane, TaskSpan
 
-Step = dict[Lane, list[Task]]
+Step = dict[Lane, list[TaskSpan]]
 StepOf = Callable[[Lane, int], int | None]  # of a lane's task, by its position
 
 
@@ -23,11 +23,11 @@ def whole_steps(lanes: Sequence[Lane], named: StepOf) -> dict[int, Step]:
     """The steps that every lane has in full, by number. `named` is what a span itself says."""
     ways = [named]
     if any(named(lane, 0) is None for lane in lanes):
-        starts = {lane: _starts(lane.tasks) for lane in lanes}
+        starts = {lane: _step_starts(lane.tasks) for lane in lanes}
         fewest = min(map(len, starts.values()))
         firsts = [lane for lane in lanes if len(starts[lane]) <= fewest + 1]
         ways = [way(lane, starts[lane]) for lane in firsts for way in (_by_clock, _by_counting)]
-    best = max((_sorted(lanes, way) for way in ways), key=_size)
+    best = max((_split_into_steps(lanes, way) for way in ways), key=_size)
     if not best:
         found = "; ".join(
             ", ".join(f"{n} {kind}" for kind, n in Counter(k for _, k in lane.tasks).items())
@@ -41,11 +41,11 @@ def whole_steps(lanes: Sequence[Lane], named: StepOf) -> dict[int, Step]:
     return best
 
 
-def _in_flight(tasks: Sequence[Task]) -> list[int]:
-    return list(accumulate(KINDS[k].takes_memory - KINDS[k].frees_memory for _, k in tasks))
+def _in_flight(tasks: Sequence[TaskSpan]) -> list[int]:
+    return list(accumulate(KINDS[kind].in_flight_change for _, kind in tasks))
 
 
-def _starts(tasks: Sequence[Task]) -> list[int]:
+def _step_starts(tasks: Sequence[TaskSpan]) -> list[int]:
     held = _in_flight(tasks)
     least_from = list(accumulate(reversed(held), min))[::-1]
     return [
@@ -67,7 +67,7 @@ def _by_counting(first: Lane, starts: list[int]) -> StepOf:
     return lambda lane, at: bisect_right(starts, at)
 
 
-def _sorted(lanes: Sequence[Lane], step_of: StepOf) -> dict[int, Step]:
+def _split_into_steps(lanes: Sequence[Lane], step_of: StepOf) -> dict[int, Step]:
     steps: dict[int, Step] = defaultdict(lambda: {lane: [] for lane in lanes})
     for lane in lanes:
         for at, task in enumerate(lane.tasks):
@@ -80,14 +80,18 @@ def _sorted(lanes: Sequence[Lane], step_of: StepOf) -> dict[int, Step]:
 
 
 def _is_whole(step: Step, trains: bool) -> bool:
-    if len({sum(kind == "F" for _, kind in tasks) for tasks in step.values()}) > 1:
+    if len(set(map(_forwards, step.values()))) > 1:
         return False
     counts = map(_in_flight, step.values())
     return all(held and (not trains or min(held) == held[-1] == 0) for held in counts)
 
 
 def _microbatches(step: Step) -> int:
-    return sum(kind == "F" for _, kind in next(iter(step.values())))
+    return _forwards(next(iter(step.values())))
+
+
+def _forwards(tasks: Sequence[TaskSpan]) -> int:
+    return sum(KINDS[kind].takes_memory for _, kind in tasks)
 
 
 def _size(steps: dict[int, Step]) -> tuple[int, int]:

@@ -16,10 +16,10 @@ import traitlets
 from pipeviz.disk import PathLike, write_atomically
 from pipeviz.puzzles import Puzzle
 from pipeviz.schedules.actions import Action
-from pipeviz.schedules.checks import parse_action
 from pipeviz.schedules.draft import Draft
 from pipeviz.schedules.hints import find_hint
 from pipeviz.schedules.schedule import Schedule
+from pipeviz.schedules.spelling import parse_action
 from pipeviz.trace.costs import Costs
 from pipeviz.views.builder.game import Game
 from pipeviz.views.builder.keeping import Keeper, after_the_cell, running_cell
@@ -102,7 +102,7 @@ class Builder(anywidget.AnyWidget):
 
     def hint(self) -> Action | None:
         """Point out a good next move, and return it; None if there is none."""
-        hint = find_hint(self._draft, self.split_backward, self._puzzle.models)
+        hint = find_hint(self._draft, self.split_backward, self._puzzle.guides)
         self._hinted = True
         return hint.action if hint else None
 

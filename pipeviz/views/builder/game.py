@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from pipeviz.schedules.actions import Action
-from pipeviz.schedules.checks import parse_action
+from pipeviz.schedules.spelling import parse_action
 
 # In a log: here the player started again. Undoing it brings the moves before it back.
 RESTART = "-"

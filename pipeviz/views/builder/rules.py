@@ -4,7 +4,7 @@ from typing import Any
 
 from pipeviz.puzzles import Puzzle
 from pipeviz.schedules.actions import Action
-from pipeviz.schedules.draft import Draft, memory_change, ruled_out_by, why_it_waits
+from pipeviz.schedules.draft import Draft, ruled_out_by, why_it_waits
 from pipeviz.schedules.hints import ways_to_play
 from pipeviz.schedules.kinds import Kind
 from pipeviz.schedules.named import schedule_title
@@ -23,7 +23,7 @@ def rules_of(puzzle: Puzzle, *, is_set: bool, hints: bool = True) -> dict[str, A
     draft = puzzle.draft()
     rivals = [_rival(puzzle, rival, hints) for rival in puzzle.rivals]
     may_split = puzzle.split_backward or not is_set
-    ways = ways_to_play(puzzle.models) if hints else []
+    ways = ways_to_play(puzzle.guides) if hints else []
     notes = [costs_in_words(puzzle, may_split), f"Bubble: {BUBBLE_DEFINITION}."]
     notes += ["The dashed line is par, the time to reach."] * is_set
     return {
@@ -84,7 +84,7 @@ def _action(draft: Draft, action: Action) -> dict[str, Any]:
         "rank": draft.rank_of(action),
         "role": TASK_ROLES[action.kind],
         "length": draft.duration(action),
-        "memory": memory_change(action),
+        "memory": action.rule.in_flight_change,
         "needs": [
             {
                 "name": str(need),

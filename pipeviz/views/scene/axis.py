@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from pipeviz.trace.analysis import links_of
 from pipeviz.trace.axes import Task
-from pipeviz.trace.causes import links_of
 from pipeviz.trace.explanations import TaskExplainer, explain_gap, explain_plumbing, explain_run
 from pipeviz.trace.explanations.nodes import NodeExplainer
 from pipeviz.trace.explanations.sentences import rank_names

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from pipeviz.trace.axes import Task
+from pipeviz.trace.axes import Task, sends_among
 from pipeviz.trace.playback import Playback
 from pipeviz.trace.run import Run
-from pipeviz.trace.sends import sends_among, transfer_time
 from pipeviz.views.timeline.lanes import SECOND_COPY_KEY, is_on_second_copy
 from pipeviz.views.timeline.overlays import (
     PAIR_KEY,
@@ -38,7 +37,7 @@ def overlay_columns(playback: Playback, tasks: Sequence[Task]) -> dict[str, Any]
     """The versions and the sends on the axis of `tasks`, and the legend's entries for overlays."""
     run, index = playback.run, playback.index
     versions = version_stretches(tasks) if has_versions(tasks) else []
-    sends = sends_among(run, tasks, transfer_time(run))
+    sends = sends_among(run, tasks, run.costs.transfer)
     roles = set(map(send_role, sends))
     return {
         "versions": versions,

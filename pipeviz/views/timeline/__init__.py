@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 from pipeviz.schedules.deadlock import DeadlockError
 from pipeviz.trace.axes import check_axis
 from pipeviz.trace.memory import Curve, memory_curves
-from pipeviz.trace.sends import transfer_time
 from pipeviz.trace.simulation import simulate
 from pipeviz.trace.trace import Trace
 from pipeviz.trace.wording import format_bytes, format_time
@@ -117,7 +116,7 @@ def timeline_drawing(
     strip = 0.45 * height if most else 0
     versions = VERSION_ROW if height >= 24 and has_versions(tasks) else 0
     gap *= 2 if most else 1
-    transfer = transfer_time(run)
+    transfer = run.costs.transfer
     if deadlock or transfer:  # room for arrows
         gap = max(gap, 0.7 * height - strip)
     pitch = strip + height + versions + gap

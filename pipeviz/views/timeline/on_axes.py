@@ -10,7 +10,6 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator
 from matplotlib.transforms import Affine2D
 
 from pipeviz.trace.explanations.sentences import rank_names
-from pipeviz.trace.sends import transfer_time
 from pipeviz.trace.trace import Trace
 from pipeviz.trace.wording import run_title, time_scale
 from pipeviz.views.captions import axis_note, main_figures
@@ -41,12 +40,12 @@ def draw_on_axes(
     def lanes_above(legend_lines: int) -> tuple[Lanes, float]:
         pitch = max(height - _LEGEND_LINE * legend_lines - 8, height / 2) / run.ranks
         versions = pitch >= 2.5 * VERSION_ROW and has_versions(tasks)
-        lane = (0.55 if transfer_time(run) else 0.8) * (pitch - VERSION_ROW * versions)
+        lane = (0.55 if run.costs.transfer else 0.8) * (pitch - VERSION_ROW * versions)
         tops = [
             (rank + 0.5) * pitch - (lane + VERSION_ROW * versions) / 2 for rank in range(run.ranks)
         ]
         return Lanes(
-            run, tasks, scale, tops, lane, versions=versions, transfer=transfer_time(run)
+            run, tasks, scale, tops, lane, versions=versions, transfer=run.costs.transfer
         ), pitch
 
     # The legend gets a band of its own below the lanes, so that it covers nothing.

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from pipeviz.trace.axes import Task
+from pipeviz.trace.axes import Send, Task, sends_among
 from pipeviz.trace.run import Run
-from pipeviz.trace.sends import Send, sends_among
 from pipeviz.trace.versions import newest_versions, version_of
 from pipeviz.views.drawing.geometry import arrowhead, tagged
 from pipeviz.views.drawing.lettering import text_width

@@ -6,7 +6,7 @@ from itertools import islice, product
 from typing import Any
 
 import pipeviz as pv
-from pipeviz.schedules.checks import parse_action
+from pipeviz.schedules.spelling import parse_action
 from pipeviz.trace.wording import counted
 from pipeviz.views.display import still
 from pipeviz.views.drawing.picture import Picture

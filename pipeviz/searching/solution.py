@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pipeviz.schedules.search.problem import NO_SOURCE, Problem, Rows
+from pipeviz.searching.problem import NO_SOURCE, Problem, Rows
 
 _NOT_YET = -1.0
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from math import gcd, inf
 from typing import NamedTuple
 
-from pipeviz.schedules.search.problem import Lane, Problem
+from pipeviz.searching.problem import Lane, Problem
 
 
 class Progress(NamedTuple):

@@ -11,8 +11,8 @@ from math import inf
 from random import Random
 from typing import NamedTuple
 
-from pipeviz.schedules.search.problem import Problem, Rows
-from pipeviz.schedules.search.solution import Solution, timed
+from pipeviz.searching.problem import Problem, Rows
+from pipeviz.searching.solution import Solution, timed
 
 
 class Rule(NamedTuple):

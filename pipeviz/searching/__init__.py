@@ -1,13 +1,19 @@
-"""`pv.search`: puts costs and a cap to the search of `schedules/search`, and words its answer."""
+"""`pv.search`: a fast schedule for given costs, under a memory cap.
+
+setting.py     checks what the user asks, and makes a problem of it
+problem.py     the question as plain numbers; solution.py times an answer
+solver.py      guesses (greedy.py), improves (tabu.py) and proves (bounds.py, exact.py)
+frontier.py    searches under many caps, for `pv.plot_frontier`
+"""
 
 from collections.abc import Callable
 
+from pipeviz.console import progress_bar
 from pipeviz.schedules.schedule import Schedule
-from pipeviz.schedules.search import solve
+from pipeviz.searching.setting import MemoryCap, Setting
+from pipeviz.searching.solver import solve
 from pipeviz.trace.bulk import collector_paused
-from pipeviz.trace.costs import Costs
-from pipeviz.trace.progress_bar import progress_bar
-from pipeviz.trace.search.setting import MemoryCap, Setting, number
+from pipeviz.trace.costs import Costs, check_number
 from pipeviz.trace.simulation import simulate
 from pipeviz.trace.wording import format_time
 
@@ -65,20 +71,20 @@ def best_within(
     setting: Setting, memory_cap: MemoryCap, effort: float, report: Callable[[float], None]
 ) -> SearchedSchedule:
     """The result of `search`. `report` is told the share of the work that is done."""
-    if not 0 < number("effort", effort) <= 1e6:
+    if not 0 < check_number("effort", effort) <= 1e6:
         raise ValueError(f"effort must be above 0 and at most a million, not {effort!r}")
     problem, costs = setting.problem(memory_cap), setting.costs
     rivals = [(schedule, rows) for schedule, rows in setting.named if problem.fits(rows)]
     solution, bound = solve(problem, [rows for _, rows in rivals], effort, report)
 
-    found = SearchedSchedule._of_legal(problem.actions(solution.rows), "Searched schedule")
+    found = SearchedSchedule._unchecked(problem.actions(solution.rows), "Searched schedule")
     found.makespan = solution.makespan + setting.update_time
     # The search makes no pairs, so a named schedule may win if its pairs save time.
     for rival, _ in rivals:
         if rival.pairs and costs.overlapped is not None:
             makespan = simulate(rival, costs).summary().makespan
             if makespan < found.makespan:
-                found = SearchedSchedule._of_legal(rival.rows, rival.name, rival.pairs)
+                found = SearchedSchedule._unchecked(rival.rows, rival.name, rival.pairs)
                 found.makespan = makespan
     found.lower_bound = min(setting.bound_on_step(bound), found.makespan)
     found._unit = costs.unit

@@ -10,11 +10,11 @@ import pytest
 
 import pipeviz as pv
 from pipeviz.schedules.named import RECIPES
-from pipeviz.schedules.search.bounds import Bounds
-from pipeviz.schedules.search.exact import prove
-from pipeviz.schedules.search.solution import timed
-from pipeviz.trace.search.setting import Setting
-from tests.schedules.exhaustive import Case, fastest
+from pipeviz.searching.bounds import Bounds
+from pipeviz.searching.exact import prove
+from pipeviz.searching.setting import Setting
+from pipeviz.searching.solution import timed
+from tests.searching.exhaustive import Case, fastest
 
 
 def peaks(summary):
@@ -184,9 +184,7 @@ def test_bad_input_names_its_fix(asked, error, message):
 def test_only_a_long_search_shows_a_bar_and_wipes_it_at_the_end(monkeypatch, capsys):
     def shown(seconds_per_look, **asked):
         looks = iter(range(10**9))
-        monkeypatch.setattr(
-            "pipeviz.trace.progress_bar.monotonic", lambda: seconds_per_look * next(looks)
-        )
+        monkeypatch.setattr("pipeviz.console.monotonic", lambda: seconds_per_look * next(looks))
         pv.search(3, 6, **asked)
         return "".join(capsys.readouterr())
 

@@ -7,11 +7,11 @@ from math import ceil, gcd, inf
 from typing import NamedTuple
 
 from pipeviz.schedules.named import schedule_title
-from pipeviz.schedules.search.bounds import Bounds
-from pipeviz.schedules.search.solution import is_less
+from pipeviz.searching import best_within
+from pipeviz.searching.bounds import Bounds
+from pipeviz.searching.setting import Setting
+from pipeviz.searching.solution import is_less
 from pipeviz.trace.run import Run
-from pipeviz.trace.search import best_within
-from pipeviz.trace.search.setting import Setting
 from pipeviz.trace.simulation import simulate
 from pipeviz.trace.wording import describe_axis
 

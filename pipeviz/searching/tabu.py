@@ -14,8 +14,8 @@ from math import inf
 from random import Random
 from typing import NamedTuple
 
-from pipeviz.schedules.search.problem import NO_SOURCE, Problem
-from pipeviz.schedules.search.solution import Solution, is_less, timed
+from pipeviz.searching.problem import NO_SOURCE, Problem
+from pipeviz.searching.solution import Solution, is_less, timed
 
 _REACH = 4  # how far into a stretch a move reaches
 _STRETCHES = 8  # how many are looked at in one step

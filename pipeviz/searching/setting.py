@@ -1,18 +1,25 @@
 """Checks what a user asks of the search, and turns it into the plain numbers of a `Problem`."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cached_property, partial
 from math import floor, inf
 from typing import Any
 
 from pipeviz.schedules.actions import Action
-from pipeviz.schedules.checks import check_size
-from pipeviz.schedules.named import RECIPES, positive
-from pipeviz.schedules.schedule import Schedule
-from pipeviz.schedules.search.problem import Problem, Rows
-from pipeviz.trace.carrying_over import fitted
-from pipeviz.trace.costs import PER_STAGE, SIZES, Costs, bytes_of, cost_of, duration
+from pipeviz.schedules.checks import check_size, positive
+from pipeviz.schedules.layouts import allows, check_layout, ranks_of_stages, usual_stages_per_rank
+from pipeviz.schedules.schedule import Schedule, named_schedules
+from pipeviz.searching.problem import Problem, Rows
+from pipeviz.trace.costs import (
+    Costs,
+    bytes_of,
+    check_costs,
+    check_number,
+    cost_of,
+    duration,
+    fitted,
+    stages_given,
+)
 from pipeviz.trace.wording import counted, format_bytes
 
 MemoryCap = float | Sequence[float] | None
@@ -26,18 +33,13 @@ class Setting:
     ) -> None:
         self.ranks = positive("ranks", ranks)
         self.microbatches = positive("microbatches", microbatches)
-        costs = Costs() if costs is None else costs
-        if not isinstance(costs, Costs):
-            raise TypeError(f"costs must be a pv.Costs, not {costs!r:.40}")
+        costs = check_costs(costs)
         self.layout, self._held = layout, _stages_per_rank(layout, held, self.ranks, costs)
         stages = self.ranks * self._held
         check_size(3 * stages * self.microbatches, stages)
         self.costs = fitted(costs, stages)
         self.in_bytes = costs.activation_bytes is not None
-        self._rank_of_stage = [
-            min(stage, stages - 1 - stage) if layout == "v" else stage % self.ranks
-            for stage in range(stages)
-        ]
+        self._rank_of_stage = ranks_of_stages(layout, self.ranks, self._held)
         # When a micro-batch turns back, every stage holds it. One at a time needs no more.
         self.least_caps = self._by_rank(lambda stage: self._memory(Action(stage, "F", 0)))
         # All ranks update their weights together at the end, however the step went.
@@ -54,13 +56,7 @@ class Setting:
     @cached_property
     def named(self) -> list[tuple[Schedule, Rows]]:
         """The named schedules that exist for this layout and size, with their numbered tasks."""
-        schedules = []
-        for name, recipe in RECIPES.items():
-            if recipe.layout == self.layout:
-                with suppress(ValueError):
-                    schedules.append(
-                        Schedule.named(name, self.ranks, self.microbatches, self._held)
-                    )
+        schedules = named_schedules(self.ranks, self.microbatches, self._held, self.layout)
         return [(schedule, self.uncapped.numbered(schedule.rows)) for schedule in schedules]
 
     def bound_on_step(self, bound: float) -> float:
@@ -94,7 +90,7 @@ class Setting:
         given = memory_cap.tolist() if hasattr(memory_cap, "tolist") else memory_cap
         by_rank = isinstance(given, list | tuple | range)
         listed = given if by_rank else [inf if given is None else given] * self.ranks
-        caps = [number("memory_cap", cap) for cap in listed]
+        caps = [check_number("memory_cap", cap) for cap in listed]
         if len(caps) != self.ranks:
             raise ValueError(
                 f"memory_cap has {counted(len(caps), 'number')}, but there are "
@@ -104,10 +100,11 @@ class Setting:
             rank = max(range(self.ranks), key=lambda rank: self.least_caps[rank] - caps[rank])
             least = self.least_caps if by_rank else max(self.least_caps)
             need = f"{self.least_caps[rank]:,} bytes" if self.in_bytes else self.amount(self._held)
+            if self.in_bytes:
+                need += " (these costs give bytes, so the cap counts bytes)"
             raise ValueError(
                 f"no schedule fits memory_cap={given!r}: with just one micro-batch under way, the "
-                f"{counted(self._held, 'stage')} of rank {rank} must hold {need}"
-                f"{' (these costs give bytes, so the cap counts bytes)' * self.in_bytes}. "
+                f"{counted(self._held, 'stage')} of rank {rank} must hold {need}. "
                 f"The least that works is memory_cap={least}"
             )
         most = (least * self.microbatches for least in self.least_caps)
@@ -115,26 +112,16 @@ class Setting:
 
 
 def _stages_per_rank(layout: str, asked: int | None, ranks: int, costs: Costs) -> int:
-    if layout not in ("line", "loop", "v"):
-        raise ValueError(f"layout must be 'line', 'loop' or 'v', not {layout!r}")
-    usual = 1 if layout == "line" else 2
+    check_layout(layout)
+    usual = usual_stages_per_rank(layout)
     if asked is None:
         # Costs by stage say how often a loop goes round.
-        lists = (getattr(costs, name) for name in PER_STAGE + SIZES)
-        given = max((len(each) for each in lists if isinstance(each, tuple)), default=0)
+        given = stages_given(costs) or 0
         return max(usual, given // ranks) if layout == "loop" else usual
     asked = positive("stages_per_rank", asked)
-    if asked == usual or (layout == "loop" and asked > usual):
+    if allows(layout, asked):
         return asked
     raise ValueError(
         f"layout={layout!r} cannot have stages_per_rank={asked}: a line has 1, a V has 2, "
         "and a loop has 2 or more"
     )
-
-
-def number(name: str, value: Any) -> float:
-    """Return `value` as a float, or raise a TypeError."""
-    is_scalar = hasattr(value, "__float__") and getattr(value, "ndim", 0) == 0
-    if isinstance(value, bool) or not is_scalar:
-        raise TypeError(f"{name} must be a number, not {value!r:.40}")
-    return float(value)

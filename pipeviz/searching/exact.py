@@ -12,9 +12,9 @@ from itertools import count
 from operator import le
 from typing import NamedTuple
 
-from pipeviz.schedules.search.bounds import Bounds, Progress
-from pipeviz.schedules.search.problem import NO_SOURCE, Problem, Rows
-from pipeviz.schedules.search.solution import is_less
+from pipeviz.searching.bounds import Bounds, Progress
+from pipeviz.searching.problem import NO_SOURCE, Problem, Rows
+from pipeviz.searching.solution import is_less
 
 
 class _Beginning(NamedTuple):

@@ -15,7 +15,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from pipeviz.schedules.actions import Action
-from pipeviz.schedules.kinds import Kind
+from pipeviz.schedules.kinds import KINDS, Kind
 
 # By rank, its tasks in order. Task k of lane n has the number n × microbatches + k.
 Rows = list[list[int]]
@@ -122,12 +122,11 @@ class Problem:
             (lane.stage, lane.kind): iter(range(number * self.microbatches, self.tasks))
             for number, lane in enumerate(self.lanes)
         }
-        parts: dict[Kind, tuple[Kind, ...]] = {"B": ("I", "W")}
         return [
             [
                 next(numbers[stage, part])
                 for stage, kind, _ in row
-                for part in parts.get(kind, [kind])
+                for part in KINDS[kind].halves or [kind]
             ]
             for row in rows
         ]

@@ -12,12 +12,12 @@ from itertools import cycle, islice
 from math import ceil
 from typing import NamedTuple, TypeVar
 
-from pipeviz.schedules.search.bounds import Bounds
-from pipeviz.schedules.search.exact import prove
-from pipeviz.schedules.search.greedy import guesses
-from pipeviz.schedules.search.problem import Problem, Rows
-from pipeviz.schedules.search.solution import Solution, is_less, timed
-from pipeviz.schedules.search.tabu import walk
+from pipeviz.searching.bounds import Bounds
+from pipeviz.searching.exact import prove
+from pipeviz.searching.greedy import guesses
+from pipeviz.searching.problem import Problem, Rows
+from pipeviz.searching.solution import Solution, is_less, timed
+from pipeviz.searching.tabu import walk
 
 ALWAYS_OPTIMAL = 16  # up to so many stages × micro-batches, the proof runs to its end
 # Above that, how many beginnings the proof may try, by the most tasks that the problem has.

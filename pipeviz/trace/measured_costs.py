@@ -1,0 +1,116 @@
+"""Takes costs from the measured times of a run: `Costs.from_trace`."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from math import inf
+from statistics import median
+from typing import TYPE_CHECKING
+
+from pipeviz.schedules.checks import positive
+from pipeviz.trace.axes import Replay, tasks_on
+from pipeviz.trace.costs import Costs, for_microbatches, for_stages, stages_given
+from pipeviz.trace.run import Run
+
+if TYPE_CHECKING:
+    from pipeviz.trace.trace import Trace
+
+
+def costs_of(trace: "Trace", stages: int | None, microbatches: int | None) -> Costs:
+    """`Costs.from_trace`."""
+    if not hasattr(trace, "runs"):
+        raise TypeError(f"Costs.from_trace takes a Trace, not {type(trace).__name__}")
+    last = trace.run
+    costs = last.costs if last.is_simulated else _measured(trace)
+    if not costs.basis and stages_given(costs):
+        costs = replace(
+            costs, basis=f"The costs are those of a run with {len(last.stages)} stages."
+        )
+    if stages is not None:
+        costs = for_stages(costs, len(last.stages), positive("stages", stages))
+    if microbatches is not None:
+        costs = for_microbatches(costs, last.microbatches, positive("microbatches", microbatches))
+    return costs
+
+
+def _measured(trace: "Trace") -> Costs:
+    last = trace.run
+    alike = [
+        run
+        for run in trace.runs
+        if (run.stages, run.microbatches) == (last.stages, last.microbatches)
+    ]
+    typical = _typical_times(alike)
+    stages = range(len(last.stages))
+    _check_enough_was_timed(typical.keys(), stages, alike)
+
+    def part_of_backward(kind: str) -> list[float]:
+        # A frozen stage has no backward task at all.
+        return [typical.get((at, kind), typical.get((at, "B"), 0) / 2) for at in stages]
+
+    kinds = {kind for _, kind in typical}
+    return Costs(
+        forward=[typical[at, "F"] for at in stages],
+        backward_input=part_of_backward("I"),
+        backward_weight=part_of_backward("W"),
+        transfer=_typical_transfer(alike),
+        recompute=[typical.get((at, "R"), typical[at, "F"]) for at in stages]
+        if "R" in kinds
+        else None,
+        unit="seconds",
+        optimizer=[typical.get((at, "U"), 0) for at in stages] if "U" in kinds else 0,
+    )
+
+
+def _typical_times(runs: Iterable[Run]) -> dict[tuple[int, str], float]:
+    """The median working time by stage and kind, of the tasks that finished."""
+    times: dict[tuple[int, str], list[float]] = defaultdict(list)
+    for run in runs:
+        for event in run.events:
+            if (action := event.action) and "error" not in event.details:
+                times[action.stage, action.kind].append(event.busy)
+    return {key: median(values) for key, values in times.items()}
+
+
+def _typical_transfer(runs: Sequence[Run]) -> float:
+    """How much later a task starts after an input from another rank than after any other task."""
+    last = runs[-1]
+    if not last.across_processes and len({stage.device for stage in last.stages}) == 1:
+        return 0  # no tensor had to move
+    after_input, otherwise = delays(Replay(run, tasks_on(run, "projected")) for run in runs)
+    return max(0, median(after_input) - max(0, median(otherwise)))
+
+
+def delays(passes: Iterable[Replay]) -> tuple[list[float], list[float]]:
+    """How late each task started: those that waited for another rank's input, and the others."""
+    after_input, otherwise = [], []
+    for step in passes:
+        events = [task.event for task in step.tasks]
+        for rank, row in enumerate(step.rows):
+            free = -inf
+            for at in row:
+                sent = [events[n].end for n in step.needs[at] if step.tasks[n].rank != rank]
+                if sent and max(sent) >= free:
+                    after_input.append(events[at].start - max(sent))
+                elif at != row[0]:
+                    otherwise.append(events[at].start - free)
+                free = events[at].end
+    return after_input or [0], otherwise or [0]
+
+
+def _check_enough_was_timed(
+    timed: Collection[tuple[int, str]], stages: range, runs: Iterable[Run]
+) -> None:
+    if not stages or any((stage, "F") not in timed for stage in stages):
+        raise ValueError(
+            "this trace has no finished forward task on some stage, so it gives no costs: "
+            "record a whole pipe.step(...), or pipe(x) and backward()"
+        )
+    lacking = [stage for stage in stages if (stage, "B") not in timed and (stage, "W") not in timed]
+    # Only a backward pass that ran to its end shows that a stage has no backward work.
+    whole = (run for run in runs if not (run.failure or run.truncated))
+    if lacking and not any(event.phase == "backward" for run in whole for event in run.events):
+        raise ValueError(
+            f"this trace has no backward pass through stage {lacking[0]}, so it gives no backward "
+            "costs: record a whole one, with backward() inside the `with pv.record()` block"
+        )
