@@ -10,10 +10,10 @@ from pipeviz.engine import torch_internals
 from pipeviz.engine.gpipe import GPipe
 from pipeviz.engine.microbatch import Batch
 from pipeviz.engine.partition.partition import Partition, Stages
-from pipeviz.engine.partition.watching.calls import as_arguments, with_argument_names
-from pipeviz.engine.partition.watching.carrying import forbid_training_on
+from pipeviz.engine.partition.watching.arguments import as_arguments, with_argument_names
 from pipeviz.engine.partition.watching.cut_model import CutModel
-from pipeviz.engine.partition.watching.planning import Request, check_request
+from pipeviz.engine.partition.watching.cutting import Request, check_request
+from pipeviz.engine.partition.watching.effects import forbid_training_on
 from pipeviz.engine.runtime.settings import Settings
 from pipeviz.trace.cut import Cut
 

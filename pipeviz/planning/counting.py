@@ -21,7 +21,8 @@ from pipeviz.engine.fidelity.state.writes import memory_of
 from pipeviz.engine.graph.walk import leaf_of, walk
 from pipeviz.engine.microbatch import Batch
 from pipeviz.engine.nested import map_tensors, tensors_in
-from pipeviz.engine.partition.watching.calls import as_arguments, line_of_error, without_cache
+from pipeviz.engine.partition.watching.arguments import as_arguments, without_cache
+from pipeviz.engine.partition.watching.errors import line_of_error
 from pipeviz.engine.partition.work import work_of
 from pipeviz.planning.weightless import NeedsNumbers, Weightless
 from pipeviz.trace.wording import counted

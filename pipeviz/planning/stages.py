@@ -6,11 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
-from pipeviz.engine.partition.watching.blocks import Blocks, around, can_open, holds_blocks
+from pipeviz.engine.partition.watching.blocks import Blocks, outermost, too_large
 from pipeviz.planning.counting import Counts, Memory
 from pipeviz.schedules.splitting import best_split
-
-_TOO_HEAVY = 1.5  # times a stage's fair share of the work
 
 
 @dataclass
@@ -65,13 +63,9 @@ def cut_into(
     while True:
         starts = _starts(counts, blocks)
         sizes = [sum(work[a:b]) for a, b in pairwise([0, *starts[1:], len(work)])]
-        by_size = sorted(zip(sizes, starts, strict=False), reverse=True)
-        closed = [(size, counts.calls[at]) for size, at in by_size]
-        closed = [(size, call) for size, call in closed if can_open(call.module)]
-        limit = _TOO_HEAVY * sum(work) / stages
-        opening = [call.name for size, call in closed if size > limit and holds_blocks(call.module)]
-        if not opening and len(starts) < stages and splits_blocks:
-            opening = [call.name for _, call in closed[:1]]
+        found = [(*counts.calls[at][:2], size) for at, size in zip(starts, sizes, strict=False)]
+        needs_more = len(starts) < stages and splits_blocks
+        opening = too_large(found, sum(work) / stages, needs_more=needs_more)
         if not set(opening) - blocks.opened:
             break
         blocks = blocks.opening(*opening)
@@ -83,13 +77,8 @@ def cut_into(
 
 def _starts(counts: Counts, blocks: Blocks) -> list[int]:
     """The places where a stage can start: at the first call of a block, as in `pv.pipeline`."""
-    is_whole = blocks.of(counts.model)
-    return [
-        place
-        for place, (name, module, repeat) in enumerate(counts.calls)
-        if name and not repeat and is_whole.get(name, False)
-        if not any(is_whole.get(outer) for outer in around(name))
-    ]
+    names = outermost(counts.model, blocks.of(counts.model))
+    return [at for at, call in enumerate(counts.calls) if call.name in names and not call.repeat]
 
 
 def _add_up(counts: Counts, blocks: list[list[int]]) -> list[StageCounts]:

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional
 
 import pipeviz as pv
+from pipeviz.engine.partition.devices import keeping_ties_together
 from tests.engine.helpers import assert_same, linear, rows, skip_model, squared_error
 from tests.models.helpers import Net, assert_like_plain, checked, cut, skips_of
 
@@ -269,3 +270,9 @@ def test_errors_about_the_batch_use_the_arguments_names():
         cut(Tower(), (rows(), rows(5)), stages=2)
     with pytest.raises(TypeError, match="unexpected keyword argument 'y'"):
         cut(Tower(), {"x": rows(), "y": rows()}, stages=2)
+
+
+def test_by_default_all_stages_that_are_tied_share_a_device():
+    first, second, alone = linear(), linear(), linear()
+    stages = [first, second, alone, nn.Sequential(first, second)]
+    assert keeping_ties_together(stages, ["a", "b", "c", "d"]) == ["a", "a", "c", "a"]

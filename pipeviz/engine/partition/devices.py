@@ -5,8 +5,10 @@ from itertools import chain, cycle, islice
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from pipeviz.engine.nested import map_tensors, tensors_in
 from pipeviz.engine.partition.partition import Stages
 from pipeviz.engine.stream import is_accelerator
 
@@ -46,10 +48,9 @@ def _usual_devices(model: nn.Module) -> Sequence[Device]:
 def devices_of_kind(kind: str) -> list[torch.device]:
     """This machine's accelerators of one kind, such as "cuda" or "mps"."""
     module: Any = getattr(torch, kind, None)
-    count = (
-        module.device_count() if hasattr(module, "device_count") and module.is_available() else 0
-    )
-    return [torch.device(kind, index) for index in range(count)]
+    if not hasattr(module, "device_count") or not module.is_available():
+        return []
+    return [torch.device(kind, index) for index in range(module.device_count())]
 
 
 def as_device(device: Device) -> torch.device:
@@ -60,6 +61,17 @@ def as_device(device: Device) -> torch.device:
         raise ValueError(
             f"device {device!r} cannot be used here ({error}). devices='cpu' works everywhere."
         ) from None
+
+
+def keeping_ties_together(stages: Stages, devices: Sequence[torch.device]) -> list[torch.device]:
+    """Stages that share a weight, as a tied head and its embedding do, get the first's device."""
+    first_users: dict[Tensor, int] = {}
+    groups = list(range(len(stages)))  # for each stage, the first that it is tied to
+    for index, stage in enumerate(stages):
+        tensors = *stage.parameters(), *stage.buffers()
+        tied = {groups[first_users.setdefault(tensor, index)] for tensor in tensors} | {index}
+        groups = [min(tied) if group in tied else group for group in groups]
+    return [devices[group] for group in groups]
 
 
 def move_to_devices(stages: Stages, devices: Sequence[torch.device]) -> None:
@@ -80,3 +92,30 @@ def _check_ties(stages: Stages, devices: Sequence[torch.device]) -> None:
                     f"{first_name} and {name} are one tensor, but their stages are on {home} and "
                     f"{device}. Give both stages the same device, or untie them."
                 )
+
+
+# ---- Running the model outside the pipeline, where no stage moves the tensors
+
+
+def placed(function: Any, arguments: Any, devices: Sequence[torch.device]) -> Any:
+    """The arguments, moved to a module's device, or else all to one device."""
+    if len(set(devices)) == 1:
+        return arguments
+    weights = list(function.parameters()) if isinstance(function, nn.Module) else []
+    found = {tensor.device for tensor in weights[:1] or tensors_in(arguments)}
+    if not weights and len(found) < 2:
+        return arguments
+    device = next((device for device in reversed(devices) if device in found), None)
+    return map_tensors(lambda tensor: tensor.to(device), arguments)
+
+
+class AcrossDevices(TorchFunctionMode):
+    """Lets a model run alone though its blocks are on several devices."""
+
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        super().__init__()
+        self._devices = devices
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = placed(func, (args, kwargs or {}), self._devices)
+        return func(*args, **kwargs)

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 from pipeviz.engine.microbatch import Batch
 from pipeviz.engine.nested import fill, leaves, map_tensors, tensors_in
 from pipeviz.engine.partition.partition import Arguments, Partition
-from pipeviz.engine.partition.watching.operators import Activity, OperatorLog
+from pipeviz.engine.partition.watching.operators import Activity, OperatorLog, leaving_no_mark
 from pipeviz.engine.partition.watching.programs import Program
-from pipeviz.engine.partition.watching.state import leaving_no_mark
 from pipeviz.engine.skip.store import use_store
 from pipeviz.trace.cut import Block, Crossing, Cut
 

@@ -23,8 +23,8 @@ from pipeviz.engine.graph.walk import leaf_of, walk
 from pipeviz.engine.marks import Chunk, NoChunk, without_marks
 from pipeviz.engine.microbatch import Batch
 from pipeviz.engine.nested import leaves, map_tensors, tensors_in
-from pipeviz.engine.partition.watching.calls import AcrossDevices
-from pipeviz.engine.partition.watching.state import uncompiled
+from pipeviz.engine.partition.devices import AcrossDevices
+from pipeviz.engine.partition.watching.operators import uncompiled
 from pipeviz.engine.runtime.observer import NOBODY, current_observer
 from pipeviz.engine.runtime.task_id import assigned
 from pipeviz.engine.runtime.workers import wait_for_interrupted_work

@@ -1,15 +1,26 @@
-"""Which modules are blocks, and which are opened so that a stage can start inside them."""
+"""Which modules are blocks, and which are opened, so that their own forward is glue.
 
-from collections.abc import Iterator
+A block is opened if it is too large for an even cut, or if it does not stand alone. It can be
+called again on another stage only if it takes and gives nothing but tensors. One that shares a
+cache with its neighbours, or whose attributes the glue sets, must be watched from the inside.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from pipeviz.engine.fidelity.state.contents import Contents
+from pipeviz.engine.fidelity.state.variables import variables_of
+from pipeviz.engine.partition.watching.arguments import hugging_face_config
+from pipeviz.engine.partition.watching.tape import objects_in
 from pipeviz.engine.skip.layers import Skippable
 
 _LISTS = nn.ModuleList, nn.ModuleDict, nn.Sequential
+_TOO_HEAVY = 1.5  # times a stage's fair share of the work
 
 
 @dataclass(frozen=True)
@@ -53,20 +64,101 @@ def _lists_in(module: nn.Module) -> Iterator[nn.Module]:
     return (part for part in lists if isinstance(part, _LISTS))
 
 
-def can_open(module: Any) -> bool:
-    """Whether opening a block would give smaller blocks."""
-    return not isinstance(module, torch.jit.ScriptModule) and bool(list(module.children()))
+def outermost(model: nn.Module, is_whole: dict[str, bool]) -> dict[str, nn.Module]:
+    """The modules that stay whole and lie in no other that does, by name."""
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if is_whole[name] and not any(map(is_whole.get, parents_of(name)))
+    }
 
 
-def holds_blocks(module: Any) -> bool:
-    """Whether a module has a list of several parts that have parts of their own."""
-    return any(
-        sum(next(element.children(), None) is not None for element in part.children()) > 1
-        for part in _lists_in(module)
-    )
-
-
-def around(name: str) -> list[str]:
+def parents_of(name: str) -> list[str]:
     """The names of the modules that hold this one, other than the model."""
     parts = name.split(".")
     return [".".join(parts[:end]) for end in range(1, len(parts))]
+
+
+def too_large(
+    blocks: Sequence[tuple[str, nn.Module, int]], fair_share: float, *, needs_more: bool
+) -> list[str]:
+    """Of these blocks, each with its name and its work, those that would make any cut uneven.
+
+    If there is none and the cut `needs_more` places to start a stage, the largest.
+    """
+    heavy, others = [], []
+    for name, module, work in sorted(blocks, key=lambda block: -block[2]):
+        if not isinstance(module, torch.jit.ScriptModule) and has_parts(module):
+            is_heavy = work > _TOO_HEAVY * fair_share and _holds_blocks(module)
+            (heavy if is_heavy else others).append(name)
+    return heavy or (others[:1] if needs_more else [])
+
+
+def has_parts(module: nn.Module) -> bool:
+    return next(module.children(), None) is not None
+
+
+def _holds_blocks(module: nn.Module) -> bool:
+    """Whether a module has a list of several parts that have parts of their own."""
+    return any(sum(map(has_parts, each.children())) > 1 for each in _lists_in(module))
+
+
+class Isolation:
+    """Finds the blocks that do not stand alone during one watch, and gathers them in `must_open`.
+
+    `with_variables` also follows the globals and closures of a block's code.
+    """
+
+    def __init__(
+        self, model: nn.Module, is_whole: dict[str, bool], *, with_variables: bool
+    ) -> None:
+        self.is_whole = is_whole
+        self.must_open: set[str] = set()
+        self.blocks = outermost(model, is_whole)
+        self.changed_themselves: set[str] = set()
+        self._extension = variables_of if with_variables else None
+        # A model writes its kind of loss into its config. Its blocks hold that, but never read it.
+        self._ignored = [model, *map(hugging_face_config, model.modules())]
+        self._states = {name: self._state_of(name) for name in self.blocks}
+
+    @contextmanager
+    def checking(
+        self, name: str, arguments: Any, is_of_run: Callable[[Tensor], Any]
+    ) -> Iterator[None]:
+        """Check one call of a block. `is_of_run` knows the tensors of the watched run."""
+        given = Contents([arguments], extension=variables_of)
+        gets_modules = any(isinstance(each, nn.Module) for each in objects_in(arguments).values())
+        if self._has_changed(name) or gets_modules or hides_tensors(arguments, is_of_run):
+            self.must_open.add(name)
+        yield
+        if not given.holds():
+            self.must_open.add(name)
+        if self._has_changed(name):  # it may change itself
+            self._states[name] = self._state_of(name)
+            self.changed_themselves.add(name)
+
+    def check_all(self) -> None:
+        """At the end: the blocks that something else has changed since they ran."""
+        self.must_open.update(filter(self._has_changed, self._states))
+
+    def left_on_blocks(self) -> dict[tuple[nn.Module, str], Tensor]:
+        """The tensors with a graph that the blocks keep as attributes, by module and name."""
+        modules = (part for name in self.changed_themselves for part in self.blocks[name].modules())
+        return {
+            (module, name): value.detach()
+            for module in modules
+            for name, value in vars(module).items()
+            if isinstance(value, Tensor) and value.grad_fn
+        }
+
+    def _state_of(self, name: str) -> Contents:
+        return Contents([self.blocks[name]], self._ignored, self._extension)
+
+    def _has_changed(self, name: str) -> bool:
+        return name in self._states and not self._states[name].holds()
+
+
+def hides_tensors(arguments: Any, is_of_run: Callable[[Tensor], Any]) -> bool:
+    """Whether an object or a closure among the arguments holds a tensor of the watched run."""
+    inside = Contents(objects_in(arguments).values(), extension=variables_of).objects
+    return any(isinstance(each, Tensor) and is_of_run(each) for each in inside)

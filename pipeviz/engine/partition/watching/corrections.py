@@ -1,4 +1,4 @@
-"""What a micro-batch's replay does otherwise than its tape says, to add up to the whole batch.
+"""Where a micro-batch's replay must differ from its tape, to add up to the whole batch.
 
 A mean over the tokens that count is made a mean over the rows: a micro-batch with a quarter of the
 rows divides by a quarter of the batch's count. It can then be joined, or be `step`'s loss.
@@ -8,14 +8,16 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 from torch import Tensor
 
 from pipeviz.engine.fidelity.loss.cross_entropy import MeanOverLabels
 from pipeviz.engine.nested import fill
-from pipeviz.engine.partition.watching.summaries import SummaryFinder, are_alike
-from pipeviz.engine.partition.watching.tape import CannotCut, Line, Step, Tape
+from pipeviz.engine.partition.watching.errors import CannotCut, Line, refusing_gradient
+from pipeviz.engine.partition.watching.reductions import Reductions, are_alike
+from pipeviz.engine.partition.watching.tape import Step, Tape
 
 # Runs some of the whole batch's steps ahead of the pipeline, and returns the values by number.
 RunAhead = Callable[[list[Step]], dict[int, Tensor] | None]
@@ -23,21 +25,20 @@ RunAhead = Callable[[list[Step]], dict[int, Tensor] | None]
 
 @dataclass
 class Corrections:
-    """Other functions for some steps, by index; and last touches to outputs, by value."""
+    """Other functions for some steps, by index; and functions to apply to outputs, by value."""
 
     steps: dict[int, Callable[..., Any]] = field(default_factory=dict)
     outputs: dict[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)
     joins: dict[int, str] = field(default_factory=dict)  # the outputs that are then a mean or a sum
 
+    def corrected(self, index: int, step: Step) -> Step:
+        return replace(step, function=self.steps[index]) if index in self.steps else step
+
     def applied_to(self, tape: Tape) -> Tape:
         """The tape with the other functions in its steps."""
-        functions = (self.steps.get(index, step.function) for index, step in enumerate(tape.steps))
-        steps = [
-            replace(step, function=each) for step, each in zip(tape.steps, functions, strict=True)
-        ]
-        return replace(tape, steps=steps)
+        return replace(tape, steps=list(starmap(self.corrected, enumerate(tape.steps))))
 
-    def follow(self, tried: Mapping[tuple[int, Line], str | None], tape: Tape) -> None:
+    def overrule_joins(self, tried: Mapping[tuple[int, Line], str | None], tape: Tape) -> None:
         """Where the numbers have shown how an output is joined, they overrule the tape."""
         for (position, line), join in tried.items():
             number = tape.returns[position] if position < len(tape.returns) else None
@@ -60,13 +61,14 @@ class Corrector:
     def corrections(self, part: Tape, share: float) -> Corrections:
         """For a micro-batch with `share` of the rows. It raises if forward mixes the rows."""
         found, whole = Corrections(), self._whole
+        # The steps that divide by a count, each with its like on the whole batch's tape.
         mine, all_rows = ([at for at, s in enumerate(t.steps) if s.labels] for t in (part, whole))
         pairs = list(zip(mine, all_rows, strict=True)) if len(mine) == len(all_rows) else []
         if are_alike(whole, part):
-            summaries = SummaryFinder(whole, part, share).find()
-            pairs += [(index, index) for index in summaries.divisions]
-            found.joins = summaries.joins
-            for number, line in summaries.unjoinable.items():
+            reductions = Reductions(whole, part, share)
+            pairs += [(index, index) for index in reductions.divisions]
+            found.joins = reductions.joins()
+            for number, line in reductions.unjoinable().items():
                 found.outputs[number] = partial(refusing_gradient, _does_not_add_up(line))
         for index, of_whole in pairs:
             divisor = self._count(of_whole) * share
@@ -103,15 +105,3 @@ def _does_not_add_up(line: Line) -> CannotCut:
         "For a mean over some elements, write (losses * mask).sum() / mask.sum(). Else return a "
         "value for each row, and work the number out from pipe(x)'s output.",
     )
-
-
-def refusing_gradient(error: CannotCut, tensor: Tensor) -> Tensor:
-    """A copy whose backward raises. It does no harm as a metric, which the loss leaves alone."""
-
-    def refuse(gradient: Tensor | None) -> None:
-        if gradient is not None:
-            raise CannotCut(str(error))
-
-    if tensor.requires_grad:
-        (tensor := tensor.clone()).register_hook(refuse)
-    return tensor

@@ -7,24 +7,30 @@ from typing import Any
 from torch import nn
 
 from pipeviz.engine.microbatch import Batch
-from pipeviz.engine.nested import fill, flatten
-from pipeviz.engine.partition.devices import Device, choose_devices
+from pipeviz.engine.nested import fill
+from pipeviz.engine.partition.devices import Device, choose_devices, keeping_ties_together
 from pipeviz.engine.partition.partition import Stages
 from pipeviz.engine.partition.summary import summarise_programs
-from pipeviz.engine.partition.watching import cutting, reads
-from pipeviz.engine.partition.watching.calls import first_line_of, line_of_error
-from pipeviz.engine.partition.watching.carrying import RowStates, differing_by_rows
 from pipeviz.engine.partition.watching.corrections import Corrections, Corrector
+from pipeviz.engine.partition.watching.cutting import Request, choose_cut, stages_on
+from pipeviz.engine.partition.watching.effects import RowStates, apply_effects, differing_by_rows
+from pipeviz.engine.partition.watching.errors import (
+    OTHER_DIMENSION,
+    CannotCut,
+    Line,
+    first_line_of,
+    line_of_error,
+)
 from pipeviz.engine.partition.watching.intercepting import one_watch_at_a_time
-from pipeviz.engine.partition.watching.library import TapeLibrary, Watched
-from pipeviz.engine.partition.watching.mixing import TriedJoins, returns_loss, try_rows_apart
-from pipeviz.engine.partition.watching.placing import keeping_ties_together, place_model
-from pipeviz.engine.partition.watching.planning import Request, plan
+from pipeviz.engine.partition.watching.library import TapeLibrary
+from pipeviz.engine.partition.watching.mixing import TriedJoins, compare_with_whole, returns_loss
 from pipeviz.engine.partition.watching.programs import Program, cut_tape
-from pipeviz.engine.partition.watching.stages import ModelStage, WatchedPartition
-from pipeviz.engine.partition.watching.summaries import OTHER_DIMENSION, are_alike
-from pipeviz.engine.partition.watching.tape import CannotCut, Line, Tape
+from pipeviz.engine.partition.watching.reads import shared_answers
+from pipeviz.engine.partition.watching.reductions import are_alike
+from pipeviz.engine.partition.watching.stages import ModelStage, WatchedPartition, place_model
+from pipeviz.engine.partition.watching.tape import Tape
 from pipeviz.engine.partition.watching.updates import refuse_late_updates
+from pipeviz.engine.partition.watching.watcher import Watched
 from pipeviz.trace.cut import Cut
 
 
@@ -43,33 +49,29 @@ class CutModel:
         self.devices = choose_devices(devices, count, model)
         self._own_stages = [ModelStage(model) for _ in range(count)]
         self.stages = Stages(self._own_stages)
-        self._library: TapeLibrary | None = None
         self._tried_lines: set[Line] = set()
         self._tried_joins: TriedJoins = {}
         self._row_states = RowStates()
         self.kept_by_blocks: list[tuple[nn.Module, str]] = []  # in the latest call
         home = next((weight.device for weight in model.parameters()), self.devices[0])
-        self._blocks, tape, self._homes = plan(model, _value(example), request, home)
+        blocks, tape, self._stage_of_call = choose_cut(model, _value(example), request, home)
         programs = self._cut_up(tape)
         if devices is None:
             self.devices = keeping_ties_together(self.stages, self.devices)
         self._summary = summarise_programs(model, programs, self.devices, example.rows)
         self.balance = [len(program.blocks) for program in programs]
         place_model(model, self.stages, self.devices)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_library": None}  # a copy watches its own model
+        self._library = TapeLibrary(model, blocks, self.devices)
 
     def partition(self, batch: Batch, sizes: list[int]) -> WatchedPartition:
         """Find the whole batch's path through the model, and then each micro-batch's tape on it."""
         with one_watch_at_a_time:
-            library = self._current_library()
-            whole = library.find(_value(batch))
+            whole = self._whole(batch)
             parts = self._parts(whole, batch, sizes)
             corrections = self._corrections(whole, parts, batch, sizes)
             programs, in_one_piece = tuple(map(self._programs, parts)), self._programs(whole)
             self.kept_by_blocks = differing_by_rows(whole, parts[-1])
-            library.commit(whole)
+            apply_effects(whole, self.devices)
         routes = {skip.key: skip.route for own in programs for each in own for skip in each.stashes}
         return WatchedPartition(
             self.stages, tuple(self.devices), routes, programs, corrections, in_one_piece
@@ -80,16 +82,21 @@ class CutModel:
         if batch is None:
             return self._summary
         with one_watch_at_a_time:
-            programs = self._programs(self._current_library().find(_value(batch)))
+            programs = self._programs(self._whole(batch))
         return summarise_programs(self.model, programs, self.devices, batch.rows)
 
+    def _whole(self, batch: Batch) -> Watched:
+        if self._library.forget_if_outdated():
+            for stage in self._own_stages:
+                stage.clear()
+        return self._library.find(_value(batch))
+
     def _parts(self, whole: Watched, batch: Batch, sizes: list[int]) -> list[Watched]:
-        assert self._library
         if len(sizes) == 1:
             return [whole]
         refuse_late_updates(self.model, whole.tape)
         self._row_states.check(whole.tape)
-        answers = reads.shared_answers(whole.tape)
+        answers = shared_answers(whole.tape)
         try:
             parts = [self._library.find(each.value, answers) for each in batch.scatter(sizes)]
         except (RuntimeError, LookupError, AssertionError) as error:
@@ -105,15 +112,15 @@ class CutModel:
     def _corrections(
         self, whole: Watched, parts: list[Watched], batch: Batch, sizes: list[int]
     ) -> tuple[Corrections, ...]:
-        assert self._library
         if len(sizes) == 1:
             return (Corrections(),)
-        run_ahead = partial(self._library.run_ahead, whole.tape, tensors=flatten(_value(batch))[0])
+        run_ahead = partial(self._library.run_ahead, whole.tape, inputs=_value(batch))
         corrector = Corrector(whole.tape, run_ahead)
         correct = cache(lambda part, size: corrector.corrections(part.tape, size / batch.rows))
         corrections = tuple(map(correct, parts, sizes))
 
-        # New code is tried on a few rows. A loss, or a micro-batch's own path, is tried as it is.
+        # To see whether forward mixes the rows, new lines are tried on four of them. A loss, or a
+        # path that a micro-batch takes alone, is tried on the real micro-batches.
         lines, has_loss = {step.line for step in whole.tape.steps}, returns_loss(whole.tape)
         has_own_path = any(
             (not part.programs and part.checks) or not are_alike(whole.tape, part.tape)
@@ -122,21 +129,11 @@ class CutModel:
         )
         if has_own_path or not lines <= self._tried_lines:
             sample = sizes if has_own_path or has_loss else [min(2, batch.rows // 2)] * 2
-            self._tried_joins |= try_rows_apart(self._new_library(), batch, sample)
+            self._tried_joins |= compare_with_whole(self._library.empty_copy(), batch, sample)
             self._tried_lines |= lines
         for part, own in zip(parts, corrections, strict=True):
-            own.follow(self._tried_joins, part.tape)
+            own.overrule_joins(self._tried_joins, part.tape)
         return corrections
-
-    def _current_library(self) -> TapeLibrary:
-        if self._library is None or self._library.forget_if_outdated():
-            self._library = self._library or self._new_library()
-            for stage in self._own_stages:
-                stage.clear()
-        return self._library
-
-    def _new_library(self) -> TapeLibrary:
-        return TapeLibrary(self.model, self._blocks, self.devices)
 
     def _programs(self, watched: Watched) -> list[Program]:
         if not watched.programs:
@@ -148,7 +145,7 @@ class CutModel:
         return watched.programs
 
     def _cut_up(self, tape: Tape) -> list[Program]:
-        programs = cut_tape(tape, cutting.stages_on(tape, self._homes), self.devices)
+        programs = cut_tape(tape, stages_on(tape, self._stage_of_call), self.devices)
         for stage, program in zip(self._own_stages, programs, strict=True):
             stage.take_in(program)
         return programs

@@ -26,7 +26,7 @@ def intercepting(model: nn.Module, on_module: Handler, on_function: Handler) -> 
     thread = threading.current_thread()
 
     def rerouted(original: Any, handler: Callable[..., Any]) -> Any:
-        @functools.wraps(original)
+        @functools.wraps(original, updated=())
         def method(*args: Any, **kwargs: Any) -> Any:
             if threading.current_thread() is thread:
                 return handler(original, args, kwargs)
@@ -46,16 +46,17 @@ def intercepting(model: nn.Module, on_module: Handler, on_function: Handler) -> 
     with one_watch_at_a_time, ExitStack() as undo:
         for owner in classes:
             if "__call__" in vars(owner):
-                _patch(undo, owner, "__call__", rerouted(vars(owner)["__call__"], call_module))
+                patch(undo, owner, "__call__", rerouted(vars(owner)["__call__"], call_module))
         for function, forward in forwards.items():
             patched = rerouted(forward, functools.partial(on_function, function))
-            _patch(undo, function, "forward", staticmethod(patched))
-        unchecked = rerouted(CheckpointFunction.apply, skip_checkpoint)
-        _patch(undo, CheckpointFunction, "apply", staticmethod(unchecked))
+            patch(undo, function, "forward", staticmethod(patched))
+        without_checkpoint = rerouted(CheckpointFunction.apply, skip_checkpoint)
+        patch(undo, CheckpointFunction, "apply", staticmethod(without_checkpoint))
         yield
 
 
-def _patch(undo: ExitStack, owner: type, name: str, value: Any) -> None:
+def patch(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
+    """Set an attribute until `undo` is closed."""
     if name in vars(owner):
         undo.callback(setattr, owner, name, vars(owner)[name])
     else:

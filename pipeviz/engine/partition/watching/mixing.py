@@ -1,7 +1,7 @@
-"""Tries by the numbers whether the micro-batches give the whole batch's answer.
+"""Compares real numbers, to see whether the micro-batches give the whole batch's answer.
 
-`summaries.py` goes by what the tapes show. This finds the rest, such as `cumsum(0)` or what a block
-does inside. BatchNorm and dropout are known to differ and would hide it, so they are calmed.
+`reductions.py` goes by what the tapes show. This finds the rest, such as `cumsum(0)` or what a
+block does inside. BatchNorm and dropout are known to differ and would hide it, so they are off.
 """
 
 import warnings
@@ -16,12 +16,12 @@ from torch import Tensor
 from pipeviz.engine.fidelity.rows.joins import usual_size
 from pipeviz.engine.fidelity.rows.probe import Calm
 from pipeviz.engine.microbatch import Batch
-from pipeviz.engine.nested import flatten
 from pipeviz.engine.partition.watching import reads
 from pipeviz.engine.partition.watching.corrections import Corrector
+from pipeviz.engine.partition.watching.errors import OTHER_DIMENSION, Line
 from pipeviz.engine.partition.watching.library import TapeLibrary
-from pipeviz.engine.partition.watching.summaries import OTHER_DIMENSION, are_alike, mixes_rows
-from pipeviz.engine.partition.watching.tape import Depends, Line, Step, Tape, Value
+from pipeviz.engine.partition.watching.reductions import are_alike, mixes_rows
+from pipeviz.engine.partition.watching.tape import Depends, Step, Tape, Value
 
 # By an output's position and line: "mean" or "sum", whichever fits; None if neither does.
 TriedJoins = dict[tuple[int, Line], str | None]
@@ -32,7 +32,7 @@ class _Run(NamedTuple):
     values: dict[int, Tensor]
 
 
-def try_rows_apart(library: TapeLibrary, batch: Batch, sizes: list[int]) -> TriedJoins:
+def compare_with_whole(library: TapeLibrary, batch: Batch, sizes: list[int]) -> TriedJoins:
     """Compare the batch's last rows in one piece and in micro-batches of these sizes.
 
     Glue that mixes the rows is refused. A block that does gets a warning, as that may be meant.
@@ -58,7 +58,7 @@ def try_rows_apart(library: TapeLibrary, batch: Batch, sizes: list[int]) -> Trie
 
 def _runs(library: TapeLibrary, batch: Batch, sizes: list[int]) -> Iterator[_Run]:
     def run(tape: Tape, steps: list[Step], inputs: Any) -> dict[int, Tensor]:
-        return library.run_ahead(tape, steps, flatten(inputs)[0]) or {}
+        return library.run_ahead(tape, steps, inputs) or {}
 
     rows = sum(sizes)
     inputs = batch.scatter([batch.rows - rows, rows])[1].value
@@ -88,17 +88,17 @@ def _mixing_step(whole: _Run, part: _Run, rows: slice, count: int) -> Step | Non
     if not are_alike(tape, part.tape):
         if not any(map(differs, tape.returns, part.tape.returns)):
             return None
-        return _where_paths_part(tape, part.tape)
+        return _where_paths_differ(tape, part.tape)
+    # From a result that differs, go back for as long as one of the step's inputs differs too.
     step, suspects = None, [*tape.returns, *(each.takes[0] for each in tape.steps if each.labels)]
     while (number := next(filter(differs, suspects), None)) is not None:
-        if tape.values[number].step < 0:  # an input that was written to
+        if (maker := tape.maker(number)) is None:  # an input that was written to
             break
-        step = tape.steps[tape.values[number].step]
-        suspects = list(step.takes)
+        step, suspects = maker, list(maker.takes)
     return step
 
 
-def _where_paths_part(first: Tape, second: Tape) -> Step:
+def _where_paths_differ(first: Tape, second: Tape) -> Step:
     """The read after which two tapes differ, or else the first step in which they do."""
     pairs = zip(first.steps[:-1], second.steps, strict=False)
     shared = len(list(takewhile(lambda pair: pair[0].line == pair[1].line, pairs)))
@@ -138,7 +138,7 @@ def _is_loss(value: Value) -> bool:
 
 
 def _is_known(run: _Run, number: int) -> bool:
-    return number in run.values and Depends.CHANCE not in run.tape.values[number].depends
+    return number in run.values and Depends.RANDOM not in run.tape.values[number].depends
 
 
 def _rows_differ(many: Tensor, few: Tensor, rows: slice, count: int) -> bool:

@@ -1,4 +1,4 @@
-"""Cuts a tape into one program per stage, and runs them.
+"""Cuts a tape into one program per stage.
 
 A value that the next stage uses crosses the boundary, in the main lane. An activation that only a
 later stage uses is a skip, and goes through a portal. Masks, positions and labels stay in the main
@@ -7,21 +7,19 @@ lane all the way, as they have no gradient to send back.
 
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from pipeviz.engine.nested import Hole, fill, flatten, map_leaves
-from pipeviz.engine.partition.partition import BeforeLayer, SkipRoute
-from pipeviz.engine.partition.watching.boundaries import Boundaries
-from pipeviz.engine.partition.watching.corrections import Corrections
-from pipeviz.engine.partition.watching.reads import difference
-from pipeviz.engine.partition.watching.tape import CannotCut, Depends, Entry, Step, Tape
+from pipeviz.engine.nested import Hole, map_leaves
+from pipeviz.engine.partition.partition import SkipRoute
+from pipeviz.engine.partition.watching.errors import CannotCut
+from pipeviz.engine.partition.watching.reads import needed_steps
+from pipeviz.engine.partition.watching.tape import Depends, ModuleCall, Step, Tape
 from pipeviz.engine.skip.namespace import Namespace, SkipKey
-from pipeviz.engine.skip.store import current_store
 
 
 class Skip(NamedTuple):
@@ -44,7 +42,7 @@ class Program:
     """One stage's stretch of a tape."""
 
     tape: Tape
-    blocks: list[Entry] = field(default_factory=list)
+    blocks: list[ModuleCall] = field(default_factory=list)
     takes: list[int] = field(default_factory=list)
     pops: list[Skip] = field(default_factory=list)
     constants: list[int] = field(default_factory=list)
@@ -53,51 +51,16 @@ class Program:
     output: Any = None  # the main lane, or what the model returns, with a Hole for each value
     gives: list[int] = field(default_factory=list)
 
-    def run(
-        self,
-        inputs: Any,
-        constants: dict[int, Tensor],
-        corrections: Corrections,
-        before_layer: BeforeLayer,
-        model_name: str,
-    ) -> Any:
-        """Run the steps on a micro-batch's tensors, and return the stage's output."""
-        store, layer = current_store(), None
-        values: Any = constants | dict(zip(self.takes, flatten(inputs)[0], strict=True))
-        values |= {skip.value: store.pop(skip.key) for skip in self.pops}
-        for step, arguments, frees, position in self.instructions:
-            args, kwargs = fill(arguments, values)
-            if step.is_block:
-                args, kwargs = before_layer(step.module, (args, kwargs))
-            elif step.module != layer:
-                before_layer(step.module or model_name, ())
-            layer = step.module
-            if position in corrections.steps:
-                step = replace(step, function=corrections.steps[position])
-            result = step.run(args, kwargs)
-            if found := difference(self.tape, step, result):
-                raise CannotCut(
-                    f"forward {found[0]}, and only the running pipeline could show that",
-                    found[1],
-                )
-            values.update(zip(step.gives, flatten(result)[0], strict=False))
-            for number in frees:
-                del values[number]
-        store.update({skip.key: values[skip.value] for skip in self.stashes})
-        if self.output is self.tape.output:
-            values |= {
-                number: touch(values[number]) for number, touch in corrections.outputs.items()
-            }
-        return fill(self.output, values)
 
-
-def cut_tape(tape: Tape, homes: dict[Entry, int], devices: Sequence[torch.device]) -> list[Program]:
+def cut_tape(
+    tape: Tape, stage_of_call: dict[ModuleCall, int], devices: Sequence[torch.device]
+) -> list[Program]:
     """Each stage's program, given the stage of each call of a module."""
     boundaries = Boundaries(tape)
-    stage_of_step = boundaries.stage_of_steps(homes)
+    stage_of_step = boundaries.stage_of_steps(stage_of_call)
     programs = [Program(tape) for _ in devices]
-    for entry in filter(tape.blocks.__contains__, homes):
-        programs[homes[entry]].blocks.append(entry)
+    for call in filter(tape.blocks.__contains__, stage_of_call):
+        programs[stage_of_call[call]].blocks.append(call)
     steps: list[list[int]] = [[] for _ in devices]
     uses: dict[int, set[int]] = {number: {0} for number in range(tape.inputs)}  # stages, by value
     for index in boundaries.needed:
@@ -159,7 +122,83 @@ def _instructions(
         step = tape.steps[index]
         frees = sorted({*step.takes, *step.gives} - used_later)
         used_later.update(step.takes)
-        instructions.append(
-            Instruction(step, map_leaves(on_this_device, step.arguments), frees, index)
-        )
+        arguments = map_leaves(on_this_device, step.arguments)
+        instructions.append(Instruction(step, arguments, frees, index))
     return instructions[::-1]
+
+
+class Boundaries:
+    """Where exactly, in the glue between two blocks, one stage ends and the next begins.
+
+    A boundary lies just before a step, and has that step's number.
+    """
+
+    def __init__(self, tape: Tape) -> None:
+        self._tape, self.needed = tape, needed_steps(tape)
+        self._uses: dict[int, list[int]] = defaultdict(list)  # the steps that take each value
+        for index in self.needed:
+            for number in tape.steps[index].takes:
+                self._uses[number].append(index)
+        for number in tape.returns:
+            self._uses[number].append(len(tape.steps))
+        self.forbidden = self._find_forbidden()
+
+    def stage_of_steps(self, stages: dict[ModuleCall, int]) -> list[int]:
+        """The stage of each step, given the stage of each call of a module."""
+        tape, current = self._tape, 0
+        found = [0] * len(tape.steps)
+        earliest = 0
+        for call, stage in stages.items():
+            if stage > current:
+                start = earliest = self._narrowest(earliest, tape.calls[call])
+                found[start:], current = [stage] * (len(found) - start), stage
+            if call in tape.blocks:
+                earliest = tape.calls[call] + 1
+        return found
+
+    def _narrowest(self, earliest: int, latest: int) -> int:
+        """The boundary that the fewest bytes cross: pooling stays behind, upsampling goes ahead."""
+        steps, first = self._tape.steps, latest
+        while first > earliest and not steps[first - 1].work:  # work stays where it was counted
+            first -= 1
+        possible = [index for index in range(latest, first - 1, -1) if index not in self.forbidden]
+        if not possible:
+            raise CannotCut(
+                "a stage cannot start there, as forward changes a tensor in place that the stages "
+                "on both sides would share",
+                self.forbidden[latest].line,
+                "Make that line work out of place, or choose another place with cut=.",
+            )
+        return min(possible, key=lambda boundary: self._bytes_across(boundary, latest))
+
+    def _bytes_across(self, boundary: int, latest: int) -> int:
+        """A skip that the moved glue uses would stop at the next stage, so it counts twice."""
+        total = 0
+        for number, uses in self._uses.items():
+            if number not in self._tape.constants and self._crosses(number, boundary):
+                stops = uses[-1] >= latest and any(boundary <= use < latest for use in uses)
+                total += self._tape.values[number].bytes * (2 if stops else 1)
+        return total
+
+    def _crosses(self, number: int, boundary: int) -> bool:
+        return self._tape.values[number].step < boundary <= self._uses[number][-1]
+
+    def _find_forbidden(self) -> dict[int, Step]:
+        """The boundaries that cannot be, each with the write in place that is the reason.
+
+        A tensor and its view cross as two tensors, and then a write to one misses the other. A
+        weight or a buffer does not cross, so a stage that writes to it must be its only user.
+        """
+        tape, forbidden = self._tape, dict[int, Step]()
+        writes = {memory: index for index in self.needed for memory in tape.steps[index].changes}
+        for memory, last_write in writes.items():
+            numbers = [number for number in self._uses if tape.values[number].memory == memory]
+            if any(number in tape.constants for number in numbers):
+                used = [index for number in numbers for index in self._uses[number]]
+                spanned = list(range(min(used) + 1, max(used) + 1))
+            else:
+                first = min((tape.values[number].step for number in numbers), default=last_write)
+                between = range(first + 1, last_write + 1)
+                spanned = [at for at in between if sum(self._crosses(n, at) for n in numbers) > 1]
+            forbidden |= dict.fromkeys(spanned, tape.steps[last_write])
+        return forbidden

@@ -15,16 +15,16 @@ import torch
 from torch import Tensor
 
 from pipeviz.engine.nested import fill, flatten, leaves
-from pipeviz.engine.partition.watching.calls import placed
-from pipeviz.engine.partition.watching.tape import Depends, Line, Step, Tape
-from pipeviz.engine.partition.watching.writer import shape_of
+from pipeviz.engine.partition.devices import placed
+from pipeviz.engine.partition.watching.errors import Line
+from pipeviz.engine.partition.watching.tape import Depends, Step, Tape, shape_of
 
 Answers = tuple[tuple[Line, Any], ...]
 
 
 def is_unpredictable(depends: Depends) -> bool:
     """Whether only the real run can know a value, as it is an activation after dropout."""
-    return (Depends.BATCH | Depends.CHANCE) in depends
+    return (Depends.BATCH | Depends.RANDOM) in depends
 
 
 def is_shared(depends: Depends, answer: Any) -> bool:
@@ -49,8 +49,8 @@ def steps_to_check(tape: Tape, *, was_told: bool) -> set[int]:
     for index, step in enumerate(tape.steps):
         if step.is_block and step.gives and _returns_data(tape, step):
             found.add(index)
-        is_open = step.is_read and not is_unpredictable(step.depends)
-        if is_open and not (was_told and is_shared(step.depends, step.result)):
+        is_predictable = step.is_read and not is_unpredictable(step.depends)
+        if is_predictable and not (was_told and is_shared(step.depends, step.result)):
             found.add(index)
     return found
 
@@ -62,11 +62,9 @@ def needed_steps(tape: Tape) -> list[int]:
         if step.is_read or step.runs_first:
             is_kept = is_unpredictable(step.depends)
         else:
-            sizes = (
-                tape.values[number] for number in step.gives if tape.values[number].size_read_at
-            )
+            results = (tape.values[number] for number in step.gives)
             has_effect = step.is_block or step.changes or not step.gives
-            is_checked = any(is_unpredictable(value.depends) for value in sizes)
+            is_checked = any(it.size_read_at and is_unpredictable(it.depends) for it in results)
             is_kept = bool(has_effect or is_checked) or not needed.isdisjoint(step.gives)
         if is_kept:
             chosen.append(index)

@@ -1,6 +1,5 @@
 """A tape is what one watched forward did, as steps that can be run again on other tensors."""
 
-import linecache
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -11,32 +10,10 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
+from pipeviz.engine.nested import Hole, is_constant, leaves
+from pipeviz.engine.partition.watching.errors import Line
+
 UNNAMED = "constant"  # the name of a tensor that is no parameter or buffer of the model
-
-
-class Line(NamedTuple):
-    """A line of the model's source, for an error to name."""
-
-    file: str
-    number: int
-    function: str
-
-    def __str__(self) -> str:
-        text = linecache.getline(self.file, self.number).strip()
-        return f'File "{self.file}", line {self.number}, in {self.function}\n    {text}'
-
-
-_IN_A_MODULE = (
-    "Move that code into a small nn.Module of its own. Such a block stays whole, and is called for "
-    "real on every micro-batch."
-)
-
-
-class CannotCut(ValueError):
-    """The model does something that a pipeline cannot repeat."""
-
-    def __init__(self, problem: str, line: Line | None = None, way_out: str = _IN_A_MODULE) -> None:
-        super().__init__(f"{problem}:\n  {line}\n{way_out}" if line else problem)
 
 
 class Depends(Flag):
@@ -45,7 +22,7 @@ class Depends(Flag):
     NOTHING = 0
     BATCH = auto()
     ACTIVATION = auto()  # on weights or on floats in the batch, unlike a mask or a position
-    CHANCE = auto()
+    RANDOM = auto()
     DATA_FOR_SIZE = auto()  # as `x[mask]` does, and as a block that reads data may
     COUNTING = auto()  # it is a sum, so it grows with the number of rows
 
@@ -84,7 +61,7 @@ class Value:
     memory: int  # a tensor and its views have the same number
     depends: Depends
     needs_grad: bool
-    step: int = -1  # the one that made it; none made an input or a constant
+    step: int = -1  # the one that made it
     size_read_at: Line | None = None  # then its size is written into later steps
 
 
@@ -108,6 +85,11 @@ class Step:
     labels: tuple[int, ...] = ()  # of a mean cross-entropy: its target and class weights
     work: int = 0
 
+    @property
+    def name(self) -> str:
+        """A block's class, or a function's name without underscores around it: "add"."""
+        return type(self.function).__name__ if self.is_block else name_of(self.function).strip("_")
+
     def run(self, args: Any, kwargs: Any) -> Any:
         if self.modes is None:
             return self.function(*args, **kwargs)
@@ -115,7 +97,7 @@ class Step:
             return self.function(*args, **kwargs)
 
 
-class Entry(NamedTuple):
+class ModuleCall(NamedTuple):
     """The forward calls a module, for the first time or again. A stage can start here."""
 
     module: str
@@ -130,15 +112,22 @@ class Tape:
     values: list[Value] = field(default_factory=list)
     constants: dict[int, Tensor] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
-    entries: dict[Entry, int] = field(default_factory=dict)  # with the step that comes next
-    blocks: set[Entry] = field(default_factory=set)  # opened ones that have no parts count too
-    output: Any = None
+    calls: dict[ModuleCall, int] = field(default_factory=dict)  # with the step that comes next
+    blocks: set[ModuleCall] = field(default_factory=set)  # opened ones with no submodules too
+    output: Any = None  # what forward returns, with a Hole for each value
     returns: tuple[int, ...] = ()
+    # Data reached the glue in a way that no check can repeat: on a block, or as an exception.
+    has_hidden_reads: bool = False
 
-    def work_of_blocks(self) -> dict[Entry, int]:
+    def maker(self, number: int) -> Step | None:
+        """The step that made a value. None made an input or a constant."""
+        index = self.values[number].step
+        return None if index < 0 else self.steps[index]
+
+    def work_of_blocks(self) -> dict[ModuleCall, int]:
         """The work of each call of a block, in order, with that of the glue after it."""
-        blocks = [entry for entry in self.entries if entry in self.blocks]
-        edges = [0, *(self.entries[entry] for entry in blocks[1:]), len(self.steps)]
+        blocks = [call for call in self.calls if call in self.blocks]
+        edges = [0, *(self.calls[call] for call in blocks[1:]), len(self.steps)]
         work = (sum(step.work for step in self.steps[a:b]) for a, b in pairwise(edges))
         return dict(zip(blocks, work, strict=False))
 
@@ -152,3 +141,23 @@ class Tape:
                 needed.update(step.takes)
                 memory.update(self.values[number].memory for number in step.takes)
         return [self.steps[index] for index in sorted(chosen)]
+
+
+def name_of(function: Any) -> str:
+    """The short name of a function or an operator. A property's getter has the property's."""
+    named = function.__self__ if is_getter(function) else function
+    return str(getattr(named, "__name__", "")).partition(".")[0]
+
+
+def is_getter(function: Any) -> bool:
+    return getattr(function, "__name__", "") == "__get__"
+
+
+def shape_of(tensor: Tensor) -> tuple[int, ...]:
+    return () if tensor.is_nested else tuple(tensor.shape)
+
+
+def objects_in(value: Any) -> dict[str, Any]:
+    """What a tape cannot look into, by its path: all but tensors, constants and containers."""
+    found = leaves(value).items()
+    return {at: it for at, it in found if not (isinstance(it, Tensor | Hole) or is_constant(it))}

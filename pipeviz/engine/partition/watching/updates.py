@@ -6,9 +6,9 @@ taken off the replay and made first, if nothing has used the old value by then.
 
 from torch import nn
 
-from pipeviz.engine.partition.watching.calls import name_of
+from pipeviz.engine.partition.watching.errors import CannotCut
 from pipeviz.engine.partition.watching.reads import needed_steps
-from pipeviz.engine.partition.watching.tape import CannotCut, Depends, Step, Tape
+from pipeviz.engine.partition.watching.tape import Depends, Step, Tape
 
 _REPEATABLE = ("clamp", "clip")  # doing these twice is doing them once
 
@@ -17,7 +17,7 @@ def mark_early_updates(tape: Tape) -> None:
     """Set `runs_first` on the updates that can be made before the forward."""
     updates = _updates(tape)
     for index, step in updates.items():
-        is_fixed = not step.depends & (Depends.BATCH | Depends.CHANCE)
+        is_fixed = not step.depends & (Depends.BATCH | Depends.RANDOM)
         step.runs_first = is_fixed and not any(each.is_block for each in tape.leading_to([index]))
     needed = needed_steps(tape) if updates else []
     for index, step in updates.items():
@@ -32,7 +32,7 @@ def refuse_late_updates(model: nn.Module, tape: Tape) -> None:
     """Raise for an update that every micro-batch would repeat. BatchNorm is known to do so."""
     for step in _updates(tape).values():
         is_torchs = type(model.get_submodule(step.module)).__module__.startswith("torch.")
-        if not (step.runs_first or is_torchs or name_of(step.function).startswith(_REPEATABLE)):
+        if not (step.runs_first or is_torchs or step.name.startswith(_REPEATABLE)):
             raise CannotCut(
                 "forward updates a buffer or a weight in place, and each micro-batch would do so",
                 step.line,

@@ -1,18 +1,17 @@
 """What a forward does with numbers that sum up the whole batch, such as a loss or a count.
 
 A micro-batch's tape is laid beside the whole batch's. A value has rows if its two shapes differ,
-and a step that takes the rows away makes a *summary*. The micro-batches' sums and means add up to
-the batch's. Any other summary does not, and no summary may go back into the rows.
+and a step that takes the rows away is a *reduction*. The micro-batches' sums and means add up to
+the batch's. Any other reduction does not, and no reduction may go back into the rows.
 """
 
 import math
-from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from pipeviz.engine.partition.watching.calls import name_of
+from pipeviz.engine.partition.watching.errors import OTHER_DIMENSION, CannotCut, Line
 from pipeviz.engine.partition.watching.reads import needed_steps
-from pipeviz.engine.partition.watching.tape import CannotCut, Depends, Line, Step, Tape
+from pipeviz.engine.partition.watching.tape import Depends, Step, Tape
 
 _SUMS = {"sum", "nansum", "count_nonzero"}
 _OTHER_REDUCTIONS = {"max", "min", "amax", "amin", "median", "quantile", "logsumexp", "prod"}
@@ -23,8 +22,6 @@ _CONVERSIONS = {"to", "type_as", "float", "double", "clone", "contiguous", "deta
 _CONVERSIONS |= {"view", "reshape", "squeeze", "unsqueeze", "flatten"}
 _PRODUCTS, _QUOTIENTS = {"mul", "rmul", "imul"}, {"div", "truediv", "itruediv"}
 
-OTHER_DIMENSION = "If the batch is not the first dimension, pass pipeviz.Chunk(tensor, dim)."
-
 
 class Kind(Enum):
     ROWS = auto()
@@ -32,18 +29,8 @@ class Kind(Enum):
     MEAN = auto()  # over the rows; or a weighted sum of such means and of fixed values
     SUM = auto()  # over the rows; or a weighted sum of such sums
     COUNT = auto()  # a sum over the inputs alone, such as the number of tokens that are no padding
-    OTHER = auto()  # a summary that does not add up
+    OTHER = auto()  # a reduction that does not add up
     UNKNOWN = auto()  # what a block made of the rows
-
-
-@dataclass
-class Summaries:
-    """What a micro-batch's tape does with its summaries."""
-
-    divisions: list[int] = field(default_factory=list)  # the steps that divide by a count
-    # Of the values that forward returns:
-    joins: dict[int, str] = field(default_factory=dict)  # "mean" or "sum"
-    unjoinable: dict[int, Line] = field(default_factory=dict)  # with the line that made them so
 
 
 def mixes_rows(line: Line) -> CannotCut:
@@ -64,36 +51,35 @@ def are_alike(first: Tape, second: Tape) -> bool:
 
 def is_mean(step: Step) -> bool:
     """Whether a step is a mean or one of torch's losses, and divides by the size of its input."""
-    return name_of(step.function) == "mean" or _reduction_of(step) in ("mean", "batchmean")
+    return step.name == "mean" or _reduction_argument(step) in ("mean", "batchmean")
 
 
-class SummaryFinder:
+class Reductions:
     """Goes through a micro-batch's tape, which has `share` of the rows of the `whole` batch."""
 
     def __init__(self, whole: Tape, part: Tape, share: float) -> None:
         self._whole, self._part, self._share = whole, part, share
         self._kinds: dict[int, Kind] = {}
-        self._began: dict[int, Line] = {}  # of each summary: where the rows were taken away
-
-    def find(self) -> Summaries:
-        found = Summaries()
-        for index in needed_steps(self._part):
-            step = self._part.steps[index]
-            for number in step.gives:
-                self._kinds[number] = kind = self._kind_of_result(index, number, found)
+        self._began: dict[int, Line] = {}  # of each reduction: where the rows were taken away
+        self.divisions: list[int] = []  # the steps that divide a sum by a count
+        for index in needed_steps(part):
+            for number in part.steps[index].gives:
+                self._kinds[number] = kind = self._kind_of_result(index, number)
                 if kind in (Kind.MEAN, Kind.SUM, Kind.COUNT, Kind.OTHER):
-                    self._began[number] = self._origin(step, kind)
-        for number in self._part.returns:
-            if self._kind(number) is Kind.OTHER:
-                found.unjoinable[number] = self._began[number]
-            elif self._kind(number) in (Kind.MEAN, Kind.SUM):
-                found.joins[number] = self._kind(number).name.lower()
-        return found
+                    self._began[number] = self._origin(part.steps[index], kind)
 
-    def _kind_of_result(self, index: int, number: int, found: Summaries) -> Kind:
+    def joins(self) -> dict[int, str]:
+        """The returned values that are a "mean" or a "sum" over the rows."""
+        kinds = ((number, self._kind(number)) for number in self._part.returns)
+        return {at: kind.name.lower() for at, kind in kinds if kind in (Kind.MEAN, Kind.SUM)}
+
+    def unjoinable(self) -> dict[int, Line]:
+        """The returned values that do not add up, each with the line that made it so."""
+        return {at: self._began[at] for at in self._part.returns if self._kind(at) is Kind.OTHER}
+
+    def _kind_of_result(self, index: int, number: int) -> Kind:
         step = self._part.steps[index]
-        name = type(step.function).__name__ if step.is_block else name_of(step.function).strip("_")
-        kinds = [self._kind(each) for each in step.takes]
+        name, kinds = step.name, [self._kind(each) for each in step.takes]
         if self._has_rows(number):
             self._check_rows(step, name, number)
             return Kind.ROWS
@@ -105,10 +91,12 @@ class SummaryFinder:
         if not varying:
             return Kind.FIXED
         if name in _QUOTIENTS and kinds[0] is Kind.SUM and self._divides_by_count(index):
-            found.divisions.append(index)
+            self.divisions.append(index)
             return Kind.MEAN
-        if Kind.OTHER in varying or set(varying) == {Kind.COUNT}:
-            return Kind.OTHER if Kind.OTHER in varying else Kind.COUNT
+        if Kind.OTHER in varying:
+            return Kind.OTHER
+        if set(varying) == {Kind.COUNT}:
+            return Kind.COUNT
         is_product = name in _PRODUCTS | _QUOTIENTS and set(varying) != {Kind.UNKNOWN}
         if step.is_block or (Kind.UNKNOWN in varying and not is_product):
             return Kind.UNKNOWN
@@ -134,8 +122,8 @@ class SummaryFinder:
             return Kind.MEAN if is_even else Kind.OTHER
         if name in _SUMS:
             needs_blocks = any(each.is_block for each in self._part.leading_to([index]))
-            return Kind.SUM if needs_blocks or Depends.CHANCE in step.depends else Kind.COUNT
-        if _reduction_of(step) == "sum":
+            return Kind.SUM if needs_blocks or Depends.RANDOM in step.depends else Kind.COUNT
+        if _reduction_argument(step) == "sum":
             return Kind.SUM
         is_float = self._part.values[step.gives[0]].is_float
         return Kind.OTHER if name in _OTHER_REDUCTIONS and is_float else Kind.UNKNOWN
@@ -143,9 +131,9 @@ class SummaryFinder:
     def _kind_of_product(self, index: int, name: str, varying: list[Kind]) -> Kind:
         """A factor that grows with the rows, as `len(x)` does, makes a sum of a mean."""
         mine, full = (_number_in(tape.steps[index]) for tape in (self._part, self._whole))
-        if len(varying) > 1 or mine == full:
-            return Kind.OTHER if len(varying) > 1 else varying[0]
-        if not mine or not full:
+        if len(varying) == 1 and mine == full:
+            return varying[0]
+        if len(varying) > 1 or not mine or not full:
             return Kind.OTHER
         growth = full / mine if name in _PRODUCTS else mine / full
         if varying[0] is Kind.SUM and math.isclose(growth, self._share):
@@ -154,22 +142,20 @@ class SummaryFinder:
         return Kind.SUM if is_sum else Kind.OTHER
 
     def _check_rows(self, step: Step, name: str, number: int) -> None:
-        summaries = [each for each in step.takes if each in self._began]
-        if summaries and not (name == "add" and not self._part.values[summaries[0]].shape):
-            raise mixes_rows(self._began[summaries[0]])  # but a penalty may join each row's loss
-        # As `/ len(x)` on noisy rows. Without noise, `mixing.py` tells what comes of it.
-        is_noisy_product = name in _PRODUCTS | _QUOTIENTS and Depends.CHANCE in step.depends
+        reduced = [each for each in step.takes if each in self._began]
+        if reduced and not (name == "add" and not self._part.values[reduced[0]].shape):
+            raise mixes_rows(self._began[reduced[0]])  # but a penalty may join each row's loss
+        # As `/ len(x)` on random rows. If they are not random, `mixing.py` compares the numbers.
+        is_random_product = name in _PRODUCTS | _QUOTIENTS and Depends.RANDOM in step.depends
         of_whole = self._whole.steps[self._part.values[number].step]
-        if is_noisy_product and _number_in(step) != _number_in(of_whole):
+        if is_random_product and _number_in(step) != _number_in(of_whole):
             raise mixes_rows(step.line)
         value, full_shape = self._part.values[number], self._whole.values[number].shape
         is_activation = Depends.ACTIVATION in value.depends and not step.is_block
         if is_activation and Depends.DATA_FOR_SIZE not in value.depends:
             sizes = zip(value.shape, full_shape, strict=False)
-            scaled = [
-                mine for mine, full in sizes if math.isclose(mine, full * self._share) and mine
-            ]
-            if len(scaled) > 1 and len(value.shape) == len(full_shape):  # rows against rows
+            with_rows = sum(math.isclose(mine, full * self._share) for mine, full in sizes if mine)
+            if with_rows > 1 and len(value.shape) == len(full_shape):  # as in `x @ x.T`
                 raise mixes_rows(step.line)
 
     def _divides_by_count(self, index: int) -> bool:
@@ -203,7 +189,7 @@ class SummaryFinder:
         return self._part.values[number].shape != self._whole.values[number].shape
 
 
-def _reduction_of(step: Step) -> Any:
+def _reduction_argument(step: Step) -> Any:
     """The `reduction` of one of torch's losses, as a function or as a module."""
     if not str(getattr(step.function, "__module__", "")).startswith("torch."):
         return None
@@ -211,4 +197,5 @@ def _reduction_of(step: Step) -> Any:
 
 
 def _number_in(step: Step) -> Any:
+    """The first plain number among a step's arguments, such as the 2 in `x / 2`."""
     return next((each for each in step.arguments[0] if isinstance(each, int | float)), None)

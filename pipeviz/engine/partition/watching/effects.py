@@ -1,14 +1,40 @@
-"""Tensors that a forward leaves on the model, and that belong to some rows and not to others."""
+"""What a forward leaves behind: on the model, and in the random stream.
+
+The plain model does that once per call, for all its rows. So the whole batch's effects are kept,
+and a tensor that belongs to only some rows must not be used later.
+"""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from pipeviz.engine.partition.watching.calls import first_line_of
-from pipeviz.engine.partition.watching.corrections import refusing_gradient
-from pipeviz.engine.partition.watching.library import Watched
-from pipeviz.engine.partition.watching.summaries import are_alike
-from pipeviz.engine.partition.watching.tape import CannotCut, Tape
+from pipeviz.engine.partition.watching.errors import CannotCut, first_line_of, refusing_gradient
+from pipeviz.engine.partition.watching.reads import run_ahead
+from pipeviz.engine.partition.watching.reductions import are_alike
+from pipeviz.engine.partition.watching.tape import Depends, Tape
+from pipeviz.engine.partition.watching.watcher import Watched
+
+
+def apply_effects(whole: Watched, devices: Sequence[torch.device]) -> None:
+    """Do for real what the whole batch's forward did during its watch, which was undone."""
+    tape = whole.tape
+    if whole.effects:
+        whole.effects.put_back()
+    if updates := [index for index, step in enumerate(tape.steps) if step.runs_first]:
+        run_ahead(tape, tape.leading_to(updates), [], devices)
+
+    # Draws that chose the path, as in layer drop, were made on a copy of the random stream so far.
+    draws = tape.leading_to(
+        index
+        for index, step in enumerate(tape.steps)
+        if step.is_read and Depends.RANDOM in step.depends and Depends.BATCH not in step.depends
+    )
+    if any(step.is_block or (step.changes and step.depends) for step in draws):
+        torch.rand(())  # to repeat these steps would leave a mark, so just move the stream on
+    elif draws:
+        run_ahead(tape, draws, [], devices)
 
 
 class RowStates:
@@ -21,6 +47,7 @@ class RowStates:
         return RowStates, ()
 
     def note(self, whole: Watched, part: Tape) -> None:
+        """Note what the whole batch stored, if a micro-batch has it in another shape."""
         for tensor, number in whole.stored.items() if are_alike(whole.tape, part) else ():
             if whole.tape.values[number].shape != part.values[number].shape:
                 self._tensors[tensor] = True
