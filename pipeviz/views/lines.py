@@ -16,9 +16,12 @@ LINES: dict[str, tuple[str, float, Dash, str]] = {
 }
 
 
-def line(kind: str, curve: tuple[Point, ...]) -> list[Shape]:
-    """A line along a curve. It ends in an arrowhead, or turns from blue to orange halfway."""
+def line(kind: str, curve: tuple[Point, ...], goes_on: bool = False) -> list[Shape]:
+    """A line along a curve. Unless it `goes_on`, it ends in an arrowhead, or turns orange."""
     stroke, weight, dash, _ = LINES[kind]
+    if goes_on:
+        colour = "blue" if kind == "portal" else stroke
+        return [Path(curve, colour, curved=True, weight=weight, dash=dash)]
     if kind == "portal":
         return [
             Path(half, colour, curved=True, weight=weight, dash=dash)

@@ -18,7 +18,7 @@ from pipeviz.engine.recording.unrecorded import run_behind
 from pipeviz.trace.graph import Call, Edge, Graph, Node
 from pipeviz.trace.run import Run
 from pipeviz.views.drawing.shapes import Box
-from pipeviz.views.graph.module_pages import with_calls
+from pipeviz.views.graph.modules import with_calls
 from tests.engine.test_model_recording import blocks, recorded
 from tests.views import recordings
 from tests.views.geometry import (

@@ -1,7 +1,7 @@
 """The graph of a plain model, with its leaves' names and the memory that its nodes keep."""
 
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from pipeviz.engine import torch_internals
 from pipeviz.engine.recording.capture import GraphCapture
 from pipeviz.engine.recording.visits import VisitLog
-from pipeviz.trace.graph import Graph, Storage
+from pipeviz.trace.graph import Graph, Saved, Storage
 from pipeviz.trace.guessed_calls import with_guessed_calls
 
 Named = nn.Module | Mapping[str, Tensor]
@@ -50,7 +50,7 @@ class ModelGraph:
         self._names, self._types = names, names.types()
         self._labels: dict[int, tuple[str, int | None]] = {}
         self.capture = GraphCapture(self._labels, whole=True, visits=visits)
-        # A weak reference outlives its storage, and there is one per storage: a name for it.
+        # Storages are told apart by their weak references: each has one, and it outlives them.
         self._numbers: dict[int, int] = {}
         self._references: list[weakref.ref[Any]] = []
         self._storages: list[Storage] = []
@@ -76,17 +76,18 @@ class ModelGraph:
                     ]
         return found.nodes
 
-    def graph(self, *, guess_calls: bool) -> Graph:
-        """Everything so far, as plain data."""
-        graph = self.capture.graph()
-        nodes = list(graph.nodes)
-        for index, numbers in self._saved.items():
-            remaining = iter(numbers)
-            saved = (
-                each if each.dropped else each._replace(storage=next(remaining, None))
-                for each in nodes[index].saved
-            )
-            nodes[index] = replace(nodes[index], saved=tuple(saved))
+    def graph(self, *, guess_calls: bool, makers: Sequence[int | None] = ()) -> Graph:
+        """Everything so far, as plain data. `makers` has the call that made each node, if known."""
+        graph, nodes = self.capture.graph(), []
+        for index, node in enumerate(graph.nodes):
+            if node.kind != "leaf":
+                storages = iter(self._saved.get(index, ()))
+                saved = tuple(
+                    Saved(name, tensor, dropped, None if dropped else next(storages, None))
+                    for name, tensor, dropped, _ in node.saved
+                )
+                node = replace(node, saved=saved, call=makers[index] if makers else None)
+            nodes.append(node)
         graph = replace(graph, nodes=tuple(nodes), storages=tuple(self._storages))
         return with_guessed_calls(graph, self._types) if guess_calls else graph
 

@@ -97,13 +97,9 @@ class ModelLog:
     def run(self, origin: float, error: str | None) -> Run:
         """What has happened so far, timed from `origin`."""
         calls = tuple(self.calls.calls)
-        graph = self._graph.graph(guess_calls=not calls)
+        graph = self._graph.graph(guess_calls=not calls, makers=self._makers)
         if calls:
-            nodes = tuple(
-                node if node.kind == "leaf" else replace(node, call=call)
-                for node, call in zip(graph.nodes, self._makers, strict=True)
-            )
-            graph = replace(graph, nodes=nodes, calls=calls)
+            graph = replace(graph, calls=calls)
 
         def event(node: int, time: float, phase: Any) -> Event:
             return Event("node", phase, None, None, time - origin, time - origin, node=node)

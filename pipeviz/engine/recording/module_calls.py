@@ -21,6 +21,11 @@ class _Thread:
     numbers: list[int] = field(default_factory=list)
     calls: list[int | None] = field(default_factory=list)
 
+    def note(self) -> None:
+        """From now on, nodes are made by the innermost open call."""
+        self.numbers.append(torch_internals.next_node_number())
+        self.calls.append(self.open[-1] if self.open else None)
+
 
 class ModuleCalls:
     """The calls of one recorded pass. `home` is the thread that the recording began on."""
@@ -41,12 +46,12 @@ class ModuleCalls:
         in_backward = torch_internals.backward_pass_id() is not None
         thread.open.append(len(self.calls))
         self.calls.append(Call(name, type_name, parent, in_backward))
-        self._note(thread)
+        thread.note()
 
     def end(self) -> None:
         thread = self._thread()
         thread.open.pop()
-        self._note(thread)
+        thread.note()
 
     def makers(self, numbers: list[int]) -> list[int | None]:
         """The call that made each of the nodes which this thread has just captured."""
@@ -70,7 +75,3 @@ class ModuleCalls:
         """What another thread does is part of the call in which the home thread waits for it."""
         home = self._threads.get(self._home)
         return home.open[-1] if home and home.open and home is not self._thread() else None
-
-    def _note(self, thread: _Thread) -> None:
-        thread.numbers.append(torch_internals.next_node_number())
-        thread.calls.append(thread.open[-1] if thread.open else None)

@@ -25,8 +25,9 @@ _BOLD_EXTRA = 0.056
 
 
 @lru_cache(maxsize=4096)
-def _width_at_size_one(text: str) -> float:
-    return sum(_WIDTHS.get(letter) or _unlisted_width(letter) for letter in text)
+def _width_at_size_one(text: str, bold: bool) -> float:
+    extra = sum(not letter.isdigit() for letter in text) * _BOLD_EXTRA if bold else 0
+    return sum(_WIDTHS.get(letter) or _unlisted_width(letter) for letter in printable(text)) + extra
 
 
 def _unlisted_width(letter: str) -> float:
@@ -35,8 +36,7 @@ def _unlisted_width(letter: str) -> float:
 
 def text_width(text: str, size: float, bold: bool = False) -> float:
     """The width of one line in pixels; it errs on the wide side."""
-    extra = sum(not letter.isdigit() for letter in text) * _BOLD_EXTRA if bold else 0
-    return (_width_at_size_one(printable(text)) + extra) * size
+    return _width_at_size_one(text, bold) * size
 
 
 def printable(text: str) -> str:

@@ -1,7 +1,9 @@
-"""Lays out a small graph in rows from top to bottom, with its main path as a straight line.
+"""Lays out a graph in rows from top to bottom.
 
-Every edge gets a stop in each row that it passes, so it only ever changes lane in the gap between
-two rows, where there is no box to run behind.
+Every edge gets a vertex in each row that it passes, so it only ever moves sideways in the gap
+between two rows, where there is no box to run behind. There are two ways to order the rows:
+`along_main_line` keeps a task's right side free for the grid's edges, and `crossings.py` serves any
+other graph.
 """
 
 from collections import defaultdict
@@ -17,11 +19,11 @@ _MAIN_LINE = 20  # the width that it keeps clear where it passes a row without a
 
 
 @dataclass(eq=False)
-class Stop:
+class Vertex:
     """A box, or a place that an edge passes. The layout fills in `row` and `x`.
 
-    Straight lines follow the greatest `weight`, and the main line takes only stops of 1 or more.
-    A stop that is `alone` has no box beside it. One that is `pinned` is above or below all boxes.
+    Straight lines follow the greatest `weight`, and the main line takes only vertices of 1 or more.
+    A vertex that is `alone` has no box beside it. One that is `pinned` is above or below all boxes.
     """
 
     width: float = 0
@@ -33,24 +35,24 @@ class Stop:
 
 
 @dataclass
-class Track:
-    """An edge; an end is None where it comes from above everything, or goes on below.
+class Arc:
+    """An edge to lay out; an end is None where it comes from above everything, or goes on below.
 
-    It leaves and enters its stops this far from their middles.
+    It leaves and enters its vertices this far from their middles.
     """
 
     name: Hashable
-    source: Stop | None
-    target: Stop | None
+    source: Vertex | None
+    target: Vertex | None
     weight: float
     leaves_at: float = 0
     enters_at: float = 0
 
 
-def routes_of(boxes: Sequence[Stop], tracks: Sequence[Track]) -> dict[Hashable, list[Stop]]:
-    """Give each box its row, and each track a stop in every row on its way."""
+def routes_of(boxes: Sequence[Vertex], arcs: Sequence[Arc]) -> dict[Hashable, list[Vertex]]:
+    """Give each box its row, and each arc a vertex in every row on its way."""
     free = [box for box in boxes if not box.pinned]
-    ends = ((t.source, t.target) for t in tracks if t.source and t.target)
+    ends = ((arc.source, arc.target) for arc in arcs if arc.source and arc.target)
     rows = _assign_rows(free, [(a, b) for a, b in ends if not (a.pinned or b.pinned)])
     if any(box.pinned == "top" for box in boxes):
         rows += 1
@@ -59,29 +61,33 @@ def routes_of(boxes: Sequence[Stop], tracks: Sequence[Track]) -> dict[Hashable, 
     for box in boxes:
         if box.pinned == "bottom":
             box.row = rows
-    routes: dict[Hashable, list[Stop]] = {}
-    for track in tracks:
-        first = track.source.row if track.source else -1
-        last = track.target.row if track.target else rows
+    routes: dict[Hashable, list[Vertex]] = {}
+    for arc in arcs:
+        first = arc.source.row if arc.source else -1
+        last = arc.target.row if arc.target else rows
         step = 1 if first <= last else -1
-        between = [Stop(weight=track.weight, row=row) for row in range(first + step, last, step)]
-        routes[track.name] = [stop for stop in (track.source, *between, track.target) if stop]
+        between = [Vertex(weight=arc.weight, row=row) for row in range(first + step, last, step)]
+        routes[arc.name] = [vertex for vertex in (arc.source, *between, arc.target) if vertex]
     return routes
 
 
-def lay_out(boxes: Sequence[Stop], tracks: Sequence[Track]) -> dict[Hashable, list[Stop]]:
-    """Place the boxes, with all sidings on the left, and return each track's stops."""
-    routes = routes_of(boxes, tracks)
-    main, *sidings = _lines(boxes, list(routes.values()))
-    # Tracks that lead in or out keep their order, from the main line outwards, so they cross less.
-    outer = [routes[track.name] for track in tracks if not (track.source and track.target)]
-    place = {stop: number for number, route in reversed(list(enumerate(outer))) for stop in route}
-    sidings.sort(key=lambda line: min((place[stop] for stop in line if stop in place), default=-1))
-    _assign_lanes([main, *sidings])
+def along_main_line(boxes: Sequence[Vertex], arcs: Sequence[Arc]) -> dict[Hashable, list[Vertex]]:
+    """Put the main path on a straight line and all else on its left, and return the routes."""
+    routes = routes_of(boxes, arcs)
+    main, *branches = _lines(boxes, list(routes.values()))
+    # Arcs that lead in or out keep their order, from the main line outwards, so they cross less.
+    outer = [routes[arc.name] for arc in arcs if not (arc.source and arc.target)]
+    place = {
+        vertex: number for number, route in reversed(list(enumerate(outer))) for vertex in route
+    }
+    branches.sort(
+        key=lambda line: min((place[vertex] for vertex in line if vertex in place), default=-1)
+    )
+    _assign_lanes([main, *branches])
     return routes
 
 
-def _assign_rows(boxes: Sequence[Stop], edges: list[tuple[Stop, Stop]]) -> int:
+def _assign_rows(boxes: Sequence[Vertex], edges: list[tuple[Vertex, Vertex]]) -> int:
     order = topological(boxes, edges)
     place = {box: index for index, box in enumerate(order)}
     below = defaultdict(list)
@@ -101,39 +107,39 @@ def _assign_rows(boxes: Sequence[Stop], edges: list[tuple[Stop, Stop]]) -> int:
     return len(rows)
 
 
-def _lines(boxes: Sequence[Stop], routes: list[list[Stop]]) -> list[list[Stop]]:
-    """Split the stops into runs that are drawn straight, the weightiest first."""
+def _lines(boxes: Sequence[Vertex], routes: list[list[Vertex]]) -> list[list[Vertex]]:
+    """Split the vertices into runs that are drawn straight, the heaviest first."""
     above = defaultdict(list)
     for route in routes:
         for pair in pairwise(route):
-            upper, lower = sorted(pair, key=lambda stop: stop.row)
+            upper, lower = sorted(pair, key=lambda vertex: vertex.row)
             above[lower].append(upper)
-    stops = dict.fromkeys([*boxes, *(stop for route in routes for stop in route)])
-    left = sorted(stops, key=lambda stop: stop.row)
-    lines: list[list[Stop]] = []
+    vertices = dict.fromkeys([*boxes, *(vertex for route in routes for vertex in route)])
+    left = sorted(vertices, key=lambda vertex: vertex.row)
+    lines: list[list[Vertex]] = []
     while left:
-        free = left if lines else [stop for stop in left if stop.weight >= 1] or left
-        best: dict[Stop, tuple[float, Stop | None]] = {}
-        for stop in free:
-            options = [(best[upper][0], upper) for upper in above[stop] if upper in best]
+        free = left if lines else [vertex for vertex in left if vertex.weight >= 1] or left
+        best: dict[Vertex, tuple[float, Vertex | None]] = {}
+        for vertex in free:
+            options = [(best[upper][0], upper) for upper in above[vertex] if upper in best]
             weight, previous = max(options, key=lambda option: option[0], default=(0, None))
-            best[stop] = weight + stop.weight, previous
-        line = [max(free, key=lambda stop: best[stop][0])]
+            best[vertex] = weight + vertex.weight, previous
+        line = [max(free, key=lambda vertex: best[vertex][0])]
         while previous := best[line[-1]][1]:
             line.append(previous)
         lines.append(line)
         taken = set(line)
-        left = [stop for stop in left if stop not in taken]
+        left = [vertex for vertex in left if vertex not in taken]
     return lines
 
 
-def _assign_lanes(lines: list[list[Stop]]) -> None:
+def _assign_lanes(lines: list[list[Vertex]]) -> None:
     """Put each line as near to the main line as the lines before it allow."""
     reach: dict[int, float] = defaultdict(float)
-    for stop in lines[0]:
-        reach[stop.row] = max(stop.width, _MAIN_LINE) / 2
+    for vertex in lines[0]:
+        reach[vertex.row] = max(vertex.width, _MAIN_LINE) / 2
     for line in lines[1:]:
-        distance = max(reach[stop.row] + _LANE_GAP + stop.width / 2 for stop in line)
-        for stop in line:
-            stop.x = -distance
-            reach[stop.row] = distance + stop.width / 2
+        distance = max(reach[vertex.row] + _LANE_GAP + vertex.width / 2 for vertex in line)
+        for vertex in line:
+            vertex.x = -distance
+            reach[vertex.row] = distance + vertex.width / 2

@@ -12,7 +12,7 @@ from pipeviz.views.drawing.page import MARGIN, Page, notice
 from pipeviz.views.drawing.shapes import Box, Drawing, Shape, Text
 from pipeviz.views.graph.contents import Contents, contents_of
 from pipeviz.views.graph.grid import Block, Grid, links_by_cell, links_in
-from pipeviz.views.graph.module_pages import modules_block
+from pipeviz.views.graph.modules import modules_block
 from pipeviz.views.graph.ops import ops_block
 from pipeviz.views.graph.plumbing import handmade_block, plumbing_block
 from pipeviz.views.graph.style import edge_keys

@@ -11,18 +11,18 @@ from pipeviz.views.drawing.geometry import ARROW, flowing, tagged
 from pipeviz.views.drawing.lettering import shortened, text_width
 from pipeviz.views.drawing.shapes import Point, Ref, Role, Text
 from pipeviz.views.graph.contents import Contents
+from pipeviz.views.graph.crossings import with_few_crossings
 from pipeviz.views.graph.folding import fold
 from pipeviz.views.graph.grid import Block, Link
-from pipeviz.views.graph.layered_layout import Stop, Track, lay_out
+from pipeviz.views.graph.layered_layout import Arc, Vertex, along_main_line
 from pipeviz.views.graph.style import edge_shapes, node_tip
-from pipeviz.views.graph.uncrossing import untangle
 from pipeviz.views.looks import LOOKS
 from pipeviz.views.marks import MARK, failure_mark, mark, meaning
 from pipeviz.views.names import shortened_name
 
 _MAX_BOXES = 400  # in one task, or in code without a pipeline
 _HEIGHT, _PITCH, _TEXT, _MAIN_WIDTH = 20, 36, 11, 74
-_SIDINGS = ("recompute", "portal_blue", "portal_copy", "portal_orange")
+_ASIDE = ("recompute", "portal_blue", "portal_copy", "portal_orange")
 _NAMES = {"portal_blue": "Blue", "portal_copy": "Copy", "portal_orange": "Orange"}
 
 
@@ -69,15 +69,17 @@ class _Folded:
         }
         layers = [group for group in groups if nodes[group[0]].kind == "op"]
         self._layers = max(layers, key=len, default=groups[0])
-        self._groups = {self._stop(group): group for group in groups}
-        self._stops = {index: stop for stop, group in self._groups.items() for index in group}
+        self._groups = {self._vertex(group): group for group in groups}
+        self._vertices = {
+            index: vertex for vertex, group in self._groups.items() for index in group
+        }
 
-    def _stop(self, group: list[int]) -> Stop:
-        siding = self._graph.nodes[group[0]].kind in _SIDINGS or group[0] in self._phony_leaves
+    def _vertex(self, group: list[int]) -> Vertex:
+        is_aside = self._graph.nodes[group[0]].kind in _ASIDE or group[0] in self._phony_leaves
         width = text_width(self._label(group), _TEXT, bold=group is self._layers) + 10
         if not self._task:
-            return Stop(max(width + 8, 44), 0.1 if siding else 1.1)
-        return Stop(width, 0.1) if siding else Stop(_MAIN_WIDTH, 1.1)
+            return Vertex(max(width + 8, 44), 0.1 if is_aside else 1.1)
+        return Vertex(width, 0.1) if is_aside else Vertex(_MAIN_WIDTH, 1.1)
 
     def _label(self, group: list[int]) -> str:
         node, task = self._graph.nodes[group[0]], self._task
@@ -104,35 +106,35 @@ class _Folded:
             label = f"Portal{_NAMES[node.kind]}"
         return shortened(label, room, _TEXT)
 
-    def _y(self, stop: Stop) -> float:
-        return (stop.row - self._stops[self._layers[0]].row) * _PITCH
+    def _y(self, vertex: Vertex) -> float:
+        return (vertex.row - self._vertices[self._layers[0]].row) * _PITCH
 
     def block(self, links: Sequence[Link]) -> Block:
         """The boxes and the edges among them, with a way in or out for each link."""
-        inner: dict[tuple[Stop, Stop, str], Edge] = {}
+        inner: dict[tuple[Vertex, Vertex, str], Edge] = {}
         for edge in self._edges:
-            source, target = self._stops[edge.source], self._stops[edge.target]
+            source, target = self._vertices[edge.source], self._vertices[edge.target]
             if source is not target:
                 inner.setdefault((source, target, edge.kind), edge)
-        tracks = [
-            Track(edge, source, target, 1 if kind == "data" else 0.05)
+        arcs = [
+            Arc(edge, source, target, 1 if kind == "data" else 0.05)
             for (source, target, kind), edge in inner.items()
         ]
         for link in reversed(links):
-            ends = self._stops.get(link.edge.source), self._stops.get(link.edge.target)
+            ends = self._vertices.get(link.edge.source), self._vertices.get(link.edge.target)
             if link.sideways:
                 self._end_of(link).alone = True
             else:
-                tracks.append(Track(link, *ends, 0.05 if link.skip else 1))
-        routes = (lay_out if self._task else untangle)(list(self._groups), tracks)
+                arcs.append(Arc(link, *ends, 0.05 if link.skip else 1))
+        routes = (along_main_line if self._task else with_few_crossings)(list(self._groups), arcs)
 
-        stops = [*self._groups, *(stop for route in routes.values() for stop in route)]
+        vertices = [*self._groups, *(vertex for route in routes.values() for vertex in route)]
         block = Block(
             [],
-            left=min(stop.x - stop.width / 2 for stop in stops),
-            right=max(stop.x + stop.width / 2 for stop in stops),
-            top=min(map(self._y, stops)) - _HEIGHT / 2,
-            bottom=max(map(self._y, stops)) + _HEIGHT / 2,
+            left=min(vertex.x - vertex.width / 2 for vertex in vertices),
+            right=max(vertex.x + vertex.width / 2 for vertex in vertices),
+            top=min(map(self._y, vertices)) - _HEIGHT / 2,
+            bottom=max(map(self._y, vertices)) + _HEIGHT / 2,
         )
         for edge in inner.values():
             # A portal's hidden path would lie under the phony that joins the same two boxes.
@@ -141,27 +143,27 @@ class _Folded:
             block.shapes += edge_shapes(self._graph, edge, flowing(points))
         for link in links:
             block.waypoints[link] = self._way(link, routes.get(link, []), links)
-        for stop, group in self._groups.items():
-            self._draw(block, stop, group)
+        for vertex, group in self._groups.items():
+            self._draw(block, vertex, group)
         return block
 
-    def _end_of(self, link: Link) -> Stop:
-        return self._stops.get(link.edge.source) or self._stops[link.edge.target]
+    def _end_of(self, link: Link) -> Vertex:
+        return self._vertices.get(link.edge.source) or self._vertices[link.edge.target]
 
-    def _way(self, link: Link, route: list[Stop], links: Sequence[Link]) -> list[Point]:
-        stop, leaves = self._end_of(link), link.edge.source in self._stops
+    def _way(self, link: Link, route: list[Vertex], links: Sequence[Link]) -> list[Point]:
+        vertex, leaves = self._end_of(link), link.edge.source in self._vertices
         if link.sideways:
-            return [(stop.x + stop.width / 2 * (1 if leaves else -1), self._y(stop))]
+            return [(vertex.x + vertex.width / 2 * (1 if leaves else -1), self._y(vertex))]
         if len(route) == 1:
-            sharing = [each for each in links if not each.sideways and self._end_of(each) is stop]
-            x = stop.x + 8 * (sharing.index(link) - (len(sharing) - 1) / 2)
-            return [(x, self._y(stop) + _HEIGHT / 2 * (1 if leaves else -1))]
+            sharing = [each for each in links if not each.sideways and self._end_of(each) is vertex]
+            x = vertex.x + 8 * (sharing.index(link) - (len(sharing) - 1) / 2)
+            return [(x, self._y(vertex) + _HEIGHT / 2 * (1 if leaves else -1))]
         outer = route[-1] if leaves else route[0]
         beyond = (outer.x, self._y(outer) + _HEIGHT / 2 * (1 if leaves else -1))
         return [*self._along(route), beyond] if leaves else [beyond, *self._along(route)]
 
-    def _along(self, route: list[Stop]) -> list[Point]:
-        """Waypoints that leave each stop and meet the next, at the points nearest each other."""
+    def _along(self, route: list[Vertex]) -> list[Point]:
+        """Waypoints that leave each vertex and meet the next, at the points nearest each other."""
         points: list[Point] = []
         for start, end in pairwise(route):
             down = 1 if end.row > start.row else -1
@@ -172,7 +174,7 @@ class _Folded:
             points.append(arrival)
         return points
 
-    def _draw(self, block: Block, stop: Stop, group: list[int]) -> None:
+    def _draw(self, block: Block, vertex: Vertex, group: list[int]) -> None:
         nodes, task = [self._graph.nodes[index] for index in group], self._task
         kind = "op" if len(group) > 1 else nodes[0].kind
         body = task is not None and group is self._layers
@@ -180,14 +182,14 @@ class _Folded:
         block.looks.add(name)
         look = LOOKS[name]
         ref = Ref(task.name if task else None, nodes=tuple(sorted(group)), body=body, role="box")
-        y, tip = self._y(stop), node_tip(nodes)
-        label = Text(stop.x, y, self._label(group), look.text, _TEXT, "middle", bold=body)
-        block.shapes += tagged([look.box(stop.x, y, stop.width, _HEIGHT)], ref, tip)
+        y, tip = self._y(vertex), node_tip(nodes)
+        label = Text(vertex.x, y, self._label(group), look.text, _TEXT, "middle", bold=body)
+        block.shapes += tagged([look.box(vertex.x, y, vertex.width, _HEIGHT)], ref, tip)
         role: Role = "name" if body and kind == "op" and nodes[0].kind == "op" else "label"
         block.shapes += tagged([label], Ref(ref.task, nodes=ref.nodes, role=role), tip)
 
 
-def _port(stop: Stop, other: Stop) -> float:
+def _port(vertex: Vertex, other: Vertex) -> float:
     """Where an edge meets a box: in the middle if it runs straight, else towards its other end."""
-    reach = max(0, stop.width / 2 - 10)
-    return stop.x + max(-reach, min(reach, (other.x - stop.x) / 2))
+    reach = max(0, vertex.width / 2 - 10)
+    return vertex.x + max(-reach, min(reach, (other.x - vertex.x) / 2))

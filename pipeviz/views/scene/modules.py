@@ -12,16 +12,16 @@ from typing import Any
 from pipeviz.trace.graph import Graph
 from pipeviz.trace.run import Run
 from pipeviz.trace.trace import Trace
-from pipeviz.views.drawing.geometry import moved
 from pipeviz.views.drawing.shapes import Drawing
 from pipeviz.views.drawing.svg import to_svg
 from pipeviz.views.drawing.theme import CSS_VARIABLES
-from pipeviz.views.graph.module_boxes import relative
-from pipeviz.views.graph.module_pages import picture_of, with_calls
-from pipeviz.views.graph.modules import Fold, ModuleTree
+from pipeviz.views.graph.modules import layout_of, with_calls
+from pipeviz.views.graph.modules.labels import relative
+from pipeviz.views.graph.modules.layout import Canvas
+from pipeviz.views.graph.modules.tree import Fold, ModuleTree
 from pipeviz.views.graph.window import Cell, cell_of, forward_of, window_on
 
-_MAX_LOOKS = 48  # of tasks
+_MAX_GROUPS = 48  # of equal tasks
 _MAX_PAGES = 400
 _MARGIN = 12
 
@@ -34,13 +34,13 @@ def folded_graphs(trace: Trace) -> dict[str, Any] | None:
     pages, roots = _Pages(), dict[str, tuple[int | None, list[int]]]()
     if not trace.tasks():
         model = run.settings.get("model", "")
-        tree = ModuleTree(with_calls(run), window_on(run, None, None), model, pages.looks)
+        tree = ModuleTree(with_calls(run), window_on(run, None, None), model, pages.signatures)
         roots[""] = pages.number(tree, tree.root), tree.nodes
     else:
         groups = _tasks_alike(run)
-        graph = with_calls(run, {node for group in groups[:_MAX_LOOKS] for node in group[0][1]})
+        graph = with_calls(run, {node for group in groups[:_MAX_GROUPS] for node in group[0][1]})
         roots = {forward_of(cell): (None, []) for group in groups for cell, _ in group}
-        for group in groups[:_MAX_LOOKS]:
+        for group in groups[:_MAX_GROUPS]:
             roots |= _shared_root(run, graph, group, pages)
     return {"pages": pages.drawn(), "roots": roots}
 
@@ -49,27 +49,27 @@ def _shared_root(
     run: Run, graph: Graph, group: list[tuple[Cell, list[int]]], pages: "_Pages"
 ) -> dict[str, tuple[int | None, list[int]]]:
     """The first task is folded. The others put their own nodes in its nodes' places."""
-    tree = ModuleTree(graph, window_on(run, *group[0][0]), looks=pages.looks)
+    tree = ModuleTree(graph, window_on(run, *group[0][0]), signatures=pages.signatures)
     page, place = pages.number(tree, tree.root), {node: at for at, node in enumerate(group[0][1])}
     return {forward_of(cell): (page, [own[place[n]] for n in tree.nodes]) for cell, own in group}
 
 
 class _Pages:
-    """Outer folds are drawn first, so that a graph past the limit loses only its depths."""
+    """Outer folds are drawn first, so that a graph past the limit loses only its inner ones."""
 
     def __init__(self) -> None:
-        self.looks: dict[Hashable, int] = {}
-        self._wordings: dict[Fold, int] = {}
+        self.signatures: dict[Hashable, int] = {}
+        self._contents: dict[Fold, int] = {}
         self._known: dict[Hashable, int] = {}
         self._numbers: dict[int, int] = {}
         self._waiting: deque[tuple[ModuleTree, Fold]] = deque()
 
     def number(self, tree: ModuleTree, fold: Fold) -> int | None:
-        wording = self._wording(tree, fold)
-        if wording not in self._numbers and len(self._numbers) < _MAX_PAGES:
-            self._numbers[wording] = len(self._numbers)
+        content = self._content(tree, fold)
+        if content not in self._numbers and len(self._numbers) < _MAX_PAGES:
+            self._numbers[content] = len(self._numbers)
             self._waiting.append((tree, fold))
-        return self._numbers.get(wording)
+        return self._numbers.get(content)
 
     def drawn(self) -> list[dict[str, Any]]:
         pages = []
@@ -78,31 +78,31 @@ class _Pages:
         return pages
 
     def _page(self, tree: ModuleTree, fold: Fold) -> dict[str, Any]:
-        picture = picture_of(tree, fold)
-        width, height = picture.drawn.width + 2 * _MARGIN, picture.drawn.height + 2 * _MARGIN
-        shapes = tuple(moved(picture.drawn.shapes, _MARGIN, _MARGIN))
+        layout, canvas = layout_of(tree, fold), Canvas(fold.start)
+        layout.draw(canvas, _MARGIN, _MARGIN)
+        size = layout.width + 2 * _MARGIN, layout.height + 2 * _MARGIN
 
-        def door(inner: Fold) -> tuple[str, int | None, int, int]:
+        def submodule(inner: Fold) -> tuple[str, int | None, int, int]:
             start = inner.start - fold.start
             name = inner.kind == "module" and (relative(inner.name, fold.name) or inner.type)
             name = name or f"nodes {start + 1}–{start + inner.size}"
             return name, self.number(tree, inner), start, inner.size
 
         return {
-            "svg": to_svg(Drawing(width, height, shapes, "Autograd graph"), CSS_VARIABLES),
-            "opens": [list(map(door, copies)) for copies in picture.opens],
+            "svg": to_svg(Drawing(*size, tuple(canvas.shapes), "Autograd graph"), CSS_VARIABLES),
+            "opens": [list(map(submodule, copies)) for copies in canvas.opens],
         }
 
-    def _wording(self, tree: ModuleTree, fold: Fold) -> int:
-        """A number that folds share if they have the same look, and the same names inside."""
-        if fold not in self._wordings:
-            key = fold.look, tuple(self._part(tree, part, fold.name) for part in fold.parts)
-            self._wordings[fold] = self._known.setdefault(key, len(self._known))
-        return self._wordings[fold]
+    def _content(self, tree: ModuleTree, fold: Fold) -> int:
+        """A number that folds share if they have the same signature, and the same names inside."""
+        if fold not in self._contents:
+            key = fold.signature, tuple(self._part(tree, part, fold.name) for part in fold.parts)
+            self._contents[fold] = self._known.setdefault(key, len(self._known))
+        return self._contents[fold]
 
     def _part(self, tree: ModuleTree, part: Fold, outer: str) -> Hashable:
-        label = tree.graph.nodes[tree.nodes[part.start]].label if part.kind == "node" else None
-        return relative(part.name, outer), relative(label or "", outer), self._wording(tree, part)
+        label = tree.node_at(part.start).label if part.kind == "node" else None
+        return relative(part.name, outer), relative(label or "", outer), self._content(tree, part)
 
 
 def _tasks_alike(run: Run) -> list[list[tuple[Cell, list[int]]]]:

@@ -11,7 +11,7 @@ from pipeviz.trace.wording import counted, format_bytes
 from pipeviz.views.drawing.lettering import shortened, text_width
 from pipeviz.views.drawing.shapes import Box, Ref, Shape, Text
 from pipeviz.views.graph.dot import look_of, node_lines
-from pipeviz.views.graph.modules import Fold, ModuleTree
+from pipeviz.views.graph.modules.tree import Fold, ModuleTree
 from pipeviz.views.looks import LOOKS
 from pipeviz.views.names import name_range, shortened_name
 
@@ -19,7 +19,7 @@ _NAME, _DETAIL = 12, 11  # font sizes
 _HEIGHT, _SECOND_LINE = 24, 13
 _PADDING, _SPACE = 10, 9
 _WIDEST = 260  # of one phrase
-_SHEETS = 3  # between the sheets of a stack
+_STACKING = 3  # from a repeat's box to each copy that shows behind it
 
 
 class Phrase(NamedTuple):
@@ -29,25 +29,21 @@ class Phrase(NamedTuple):
     size: float = _DETAIL
     bold: bool = False
 
-    @property
-    def width(self) -> float:
-        return text_width(self.text, self.size, self.bold)
 
-
-def relative(name: str, outer: str) -> str:
+def relative(name: str, parent: str) -> str:
     """A module's name as seen from inside another."""
-    return "" if name == outer else name.removeprefix(f"{outer}.")
+    return "" if name == parent else name.removeprefix(f"{parent}.")
 
 
-def title(copies: Sequence[Fold], outers: Sequence[str]) -> list[Phrase]:
-    """The name, class and count of a module. `outers` has each copy's surrounding module."""
+def title(copies: Sequence[Fold], parents: Sequence[str]) -> list[Phrase]:
+    """The name, class and count of a module. `parents` has each copy's surrounding module."""
     fold, name, count = copies[0], "", ""
-    first, last = (fold.parts[0], fold.parts[-1]) if fold.kind == "repeat" else (fold, fold)
-    if first.kind != "stretch":
-        start = relative(first.name, outers[0])
+    first, last = fold.copies[0], fold.copies[-1]
+    if first.kind != "section":
+        start = relative(first.name, parents[0])
         if fold.kind == "repeat":
-            name = name_range(start, relative(last.name, outers[0]))
-        elif (end := relative(copies[-1].name, outers[-1])) != start:
+            name = name_range(start, relative(last.name, parents[0]))
+        elif (end := relative(copies[-1].name, parents[-1])) != start:
             name = f"{start} … {end}"
         else:
             name = start
@@ -71,29 +67,33 @@ def line_of(phrases: Sequence[Phrase], x: float, y: float, fill: str, ref: Ref) 
 
 
 def width_of(phrases: Sequence[Phrase]) -> float:
-    return sum(phrase.width + _SPACE for phrase in phrases) - _SPACE
+    return sum(text_width(*phrase) + _SPACE for phrase in phrases) - _SPACE
+
+
+def copies_behind(fold: Fold, box: Box, ref: Ref) -> list[Shape]:
+    """Two more boxes, which make a repeat's box or frame look like a stack."""
+    steps = (2 * _STACKING, _STACKING) if fold.kind == "repeat" else ()
+    return [replace(box, x=box.x + by, y=box.y - by, fill="background", ref=ref) for by in steps]
 
 
 class Label:
     """The box of a fold that is not open. `copies` are all the folds that it stands for."""
 
-    def __init__(self, tree: ModuleTree, copies: Sequence[Fold], outers: Sequence[str]) -> None:
+    def __init__(self, tree: ModuleTree, copies: Sequence[Fold], parents: Sequence[str]) -> None:
         fold = self._fold = copies[0]
         self._tree, self._second = tree, list[Phrase]()
         if fold.kind == "node":
-            self._of_node(self._node_at(fold.start), title(copies, outers), outers[0])
+            self._of_node(tree.node_at(fold.start), title(copies, parents), parents[0])
         else:
-            self._of_module(title(copies, outers))
+            self._of_module(title(copies, parents))
         self.width = max(width_of(self._first), width_of(self._second)) + 2 * _PADDING
         self.height = _HEIGHT + _SECOND_LINE * bool(self._second)
 
     def shapes(self, x: float, y: float, ref: Ref) -> list[Shape]:
         """The box around (x, y)."""
-        look, shapes = LOOKS[self.look], list[Shape]()
+        look = LOOKS[self.look]
         box = look.box(x, y, self.width, self.height)
-        for sheet in (2, 1) if self._fold.kind == "repeat" else ():
-            behind = {"x": box.x + sheet * _SHEETS, "y": box.y - sheet * _SHEETS}
-            shapes.append(replace(box, **behind, fill="background", ref=ref))
+        shapes = copies_behind(self._fold, box, ref)
         shapes.append(replace(box, ref=replace(ref, role="box"), tip=self.tip))
         if self._fold.kind != "node":  # a viewer fills this as the gradient goes through
             bar = Box(box.x + 3, box.y + box.height - 4.5, box.width - 6, 3, radius=1.5)
@@ -104,14 +104,11 @@ class Label:
             shapes += line_of(phrases, left, top + _SECOND_LINE * row, look.text, ref)
         return shapes
 
-    def _node_at(self, place: int) -> Node:
-        return self._tree.graph.nodes[self._tree.nodes[place]]
-
-    def _of_node(self, node: Node, module: list[Phrase], outer: str) -> None:
+    def _of_node(self, node: Node, module: list[Phrase], parent: str) -> None:
         name, *details = node_lines(node)
         if node.kind == "leaf":
             is_phony = any(0 in tensor.shape for tensor in node.outputs)
-            name = relative(node.label, outer) if node.label else "phony" if is_phony else "leaf"
+            name = relative(node.label, parent) if node.label else "phony" if is_phony else "leaf"
             name = shortened_name(name or "leaf", _WIDEST, _NAME, bold=True)
         self.look = look_of(node)
         self.tip = "\n".join([name, *(line for line in details if not line.startswith("in "))])
@@ -128,9 +125,8 @@ class Label:
 
     def _of_module(self, phrases: list[Phrase]) -> None:
         fold, tree = self._fold, self._tree
-        nodes = list(map(self._node_at, fold.places))
-        if (fold.parts[0] if fold.kind == "repeat" else fold).kind in ("stretch", "node"):
-            each = fold.parts[0] if fold.kind == "repeat" else fold
+        nodes = list(map(tree.node_at, fold.places))
+        if (each := fold.copies[0]).kind in ("section", "node"):
             what = nodes[0].name if each.kind == "node" else counted(each.size, "node")
             phrases = [Phrase(shortened(what, _WIDEST, _NAME), _NAME, bold=True), *phrases]
         is_dropped = any(saved.dropped for node in nodes for saved in node.saved)

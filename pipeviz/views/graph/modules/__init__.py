@@ -1,20 +1,21 @@
 """The `modules` detail: a fold on a page, with as many of its parts open as fit one screen."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from difflib import get_close_matches
-from itertools import dropwhile, takewhile
+from itertools import dropwhile, pairwise, takewhile
 
 from msgspec.structs import replace
 
+from pipeviz.trace.bulk import collector_paused
 from pipeviz.trace.graph import Graph
 from pipeviz.trace.guessed_calls import with_guessed_calls
 from pipeviz.trace.run import Layer, Run
 from pipeviz.views.drawing.geometry import tagged
-from pipeviz.views.drawing.shapes import Box, Shape
+from pipeviz.views.drawing.shapes import Box, Ref, Shape
 from pipeviz.views.graph.grid import Block
-from pipeviz.views.graph.module_boxes import Label
-from pipeviz.views.graph.module_layout import FoldPicture
-from pipeviz.views.graph.modules import Fold, ModuleTree
+from pipeviz.views.graph.modules.labels import Label
+from pipeviz.views.graph.modules.layout import Boxes, Canvas, Frame, Layout
+from pipeviz.views.graph.modules.tree import Fold, ModuleTree
 from pipeviz.views.graph.window import Window
 from pipeviz.views.marks import failure_mark
 
@@ -39,80 +40,85 @@ def with_calls(run: Run, nodes: set[int] | None = None) -> Graph:
     return with_guessed_calls(run.graph, known, nodes)
 
 
-def picture_of(tree: ModuleTree, fold: Fold) -> FoldPicture:
+def layout_of(tree: ModuleTree, fold: Fold) -> Layout:
     """Open the largest parts first, and stop at modules that hold only operators."""
+    known: dict[Hashable, Label | Frame] = {}
+
+    def with_open(parts: set[Fold]) -> Layout:
+        return Layout(Boxes(tree, parts, known), [fold], [fold.name])
+
     if _drawn_size(fold) <= _FEW_NODES:
-        return FoldPicture(tree, fold, set(filter(_can_open, fold.below())), {})
-    opened: set[Fold] = set()
-    labels: dict[Fold, Label] = {}
-    closed, picture = list(filter(_holds_modules, fold.parts)), FoldPicture(tree, fold, (), labels)
+        return with_open({each for each in fold.below() if each.copies[0].kind != "node"})
+    # One box that holds nearly everything would say nothing.
+    closed = _modules_in([fold])
+    opened = {it for it in closed if it.kind == "module" and it.size > 0.8 * fold.size}
+    closed = [it for it in closed if it not in opened] + _modules_in(opened)
+    layout = with_open(opened)
     for _ in range(_MAX_TRIES):
-        if not closed or (opened and picture.drawn.height + _LEAST_GROWTH > _SCREEN_HEIGHT):
+        if not closed:
             break
         largest = max(closed, key=lambda each: each.size)
         # Modules of one class open together, or the picture would suggest that they differ.
         alike = [part for part in closed if (part.kind, part.type) == (largest.kind, largest.type)]
         closed = [part for part in closed if part not in alike]
-        trial = FoldPicture(tree, fold, {*opened, *alike}, labels)
-        fits = trial.drawn.height <= _SCREEN_HEIGHT and trial.drawn.width <= _SCREEN_WIDTH
-        # One box that holds nearly everything would say nothing.
-        if fits or (not opened and largest.kind == "module" and largest.size > 0.8 * fold.size):
-            opened, picture = {*opened, *alike}, trial
-            closed += [
-                each for part in alike for each in _shown_copy(part).parts if _holds_modules(each)
-            ]
-    return picture
+        stacked = 1 + sum(tree.feeds(*pair) for pair in pairwise(alike))
+        if layout.height + _LEAST_GROWTH * stacked > _SCREEN_HEIGHT:
+            continue  # it cannot fit, so a layout would be wasted
+        trial = with_open({*opened, *alike})
+        if trial.height <= _SCREEN_HEIGHT and trial.width <= _SCREEN_WIDTH:
+            opened, layout = {*opened, *alike}, trial
+            closed += _modules_in(alike)
+    return layout
 
 
-def _shown_copy(fold: Fold) -> Fold:
-    return fold.parts[0] if fold.kind == "repeat" else fold
-
-
-def _can_open(fold: Fold) -> bool:
-    return _shown_copy(fold).kind != "node"
+def _modules_in(folds: Iterable[Fold]) -> list[Fold]:
+    """The parts of these folds that are worth opening: those that hold more than operators."""
+    return [part for fold in folds for part in fold.copies[0].parts if _holds_modules(part)]
 
 
 def _holds_modules(fold: Fold) -> bool:
-    inside = _shown_copy(fold)
-    return inside.kind == "stretch" or any(part.parts or part.type for part in inside.parts)
+    shown = fold.copies[0]
+    return shown.kind == "section" or any(part.parts or part.type for part in shown.parts)
 
 
 def _drawn_size(fold: Fold) -> int:
-    """How many boxes and frames it has when all of it is open."""
-    return 1 + sum(map(_drawn_size, _shown_copy(fold).parts))
+    """How many labels and frames it has when all of it is open."""
+    return 1 + sum(map(_drawn_size, fold.copies[0].parts))
 
 
+@collector_paused()
 def modules_block(run: Run, window: Window, module: str | None) -> Block:
     """The window's graph, or the first call of one `module` in it."""
     tree = ModuleTree(with_calls(run, set(window.nodes)), window, run.settings.get("model", ""))
     fold = tree.root if module is None else _fold_named(tree, module)
-    drawn, failed = picture_of(tree, fold).drawn, run.graph.failed_node
+    layout, canvas = layout_of(tree, fold), Canvas(start=0)
+    layout.draw(canvas, 0, 0)
     shapes: list[Shape] = []
     marks: list[Shape] = []
-    for shape in drawn.shapes:
-        ref = shape.ref if shape.ref and (shape.ref.edge or shape.ref.role == "box") else None
-        if ref:
-            ref = replace(
-                ref, nodes=tuple(tree.nodes[fold.start + at] for at in ref.nodes), opens=None
-            )
-            if ref.role == "box" and failed in ref.nodes and isinstance(shape, Box):
-                marks += tagged(failure_mark(shape.x, shape.y), replace(ref, role=""))
-        if not (shape.ref and shape.ref.role == "progress"):
-            shapes.append(replace(shape, ref=ref))
-    return Block(shapes + marks, 0, drawn.width + 6, -6, drawn.height, drawn.looks)
+    failed = run.graph.failed_node
+    # A file has nothing to open or to animate, so only its boxes and edges keep their nodes.
+    for shape in canvas.shapes:
+        assert shape.ref
+        role, edge = shape.ref.role, shape.ref.edge
+        if edge or role == "box":
+            nodes = tuple(tree.nodes[place] for place in shape.ref.nodes)
+            shapes.append(replace(shape, ref=Ref(nodes=nodes, edge=edge, role=role)))
+            if isinstance(shape, Box) and failed in nodes:
+                marks += tagged(failure_mark(shape.x, shape.y), Ref(nodes=nodes))
+        elif role != "progress":
+            shapes.append(replace(shape, ref=None))
+    return Block(shapes + marks, 0, layout.width + 6, -6, layout.height, canvas.looks)
 
 
 def _fold_named(tree: ModuleTree, module: str) -> Fold:
     """The module's first call. A list of modules is never called, so its members stand for it."""
 
     def is_within(fold: Fold) -> bool:
-        names = (copy.name for copy in (fold.parts if fold.kind == "repeat" else [fold]))
-        return all(f"{name}.".startswith(f"{module}.") for name in names)
+        return all(f"{copy.name}.".startswith(f"{module}.") for copy in fold.copies)
 
     for outer in tree.root.below():
-        if members := list(
-            takewhile(is_within, dropwhile(lambda p: not is_within(p), outer.parts))
-        ):
+        from_the_first = dropwhile(lambda part: not is_within(part), outer.parts)
+        if members := list(takewhile(is_within, from_the_first)):
             first = members[0]
             if first.kind == "module" and first.name == module:
                 return first
