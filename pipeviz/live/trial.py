@@ -41,7 +41,7 @@ def run_trial(
         reduction, trial = sandbox.reduction(recut), recut()
         # The first step pays for threads and allocations, and is not typical.
         for _ in range(2):
-            own_x, own_target, _ = sandbox.batch()
+            own_x, own_target, _ = sandbox.batches.make()
             with record() as trace:
                 loss = trial.step(own_x, own_target, loss_fn, schedule, reduction=reduction)
     return trace, (

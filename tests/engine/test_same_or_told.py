@@ -146,7 +146,32 @@ def test_a_probe_passes_over_a_lazy_layer_that_is_not_in_use():
     model = nn.Sequential(linear(), Fn(lambda x: x.mean(0) if x.dim() == 2 else head(x)))
     assert_same(pipeline(model)(x := rows()), model(x))
     assert_same(pv.pipeline(model, x, stages=2, chunks=4, devices="cpu")(x), model(x))
+    assert pv.verify(pipeline(model), x, None, lambda output, _: output.sum()).ok
     assert pv.balance_by_size(2, model, x) == [1, 1] and head.has_uninitialized_params()
+    assert head(torch.ones(3)).shape == (2,)
+
+
+def test_a_probe_does_not_copy_a_data_set_that_a_layer_names():
+    class Data(torch.Tensor):
+        def clone(self):
+            raise AssertionError("the data set was copied")
+
+    def forward(self, x):
+        self.counts[-1] += len(x)
+        return x.mean(0) / len(samples)
+
+    samples = [(torch.zeros(4).as_subclass(Data), label) for label in range(200)]
+    layer = With(forward, counts=[torch.zeros(()) for _ in range(200)])
+    pipeline(nn.Sequential(linear(), layer), checkpoint="never")(rows())
+    assert layer.counts[-1] == 8
+
+
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_measuring_leaves_an_embedding_with_a_largest_norm_as_it_was(kind):
+    model = nn.Sequential(kind(9, 4, max_norm=0.1), nn.Linear(4, 4))
+    before = copy.deepcopy(model.state_dict())
+    pv.balance_by_time(2, model, torch.arange(8).view(4, 2), timeout=0)
+    assert_same(model.state_dict(), before)
 
 
 @pytest.mark.parametrize("kind", [nn.LazyLinear, nn.LazyBatchNorm1d])

@@ -189,11 +189,11 @@ def test_an_error_of_the_call_is_raised_and_says_how_step_did():
 
 def test_state_that_spoils_only_the_second_iteration():
     class WarmUp(nn.Module):
-        calls = ()
+        last_rows = 0
 
         def forward(self, x):
-            self.calls += (len(x),)
-            return x * (1 if len(self.calls) <= 4 else 2)
+            scale, self.last_rows = 2 if self.last_rows == 8 else 1, len(x)
+            return x * scale
 
     report = verified(nn.Sequential(linear(), WarmUp(), linear()))
     assert (report.ok, report.layer) == (False, "1")

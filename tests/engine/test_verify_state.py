@@ -1,6 +1,9 @@
 """Differences that are easy to miss: in state, in small numbers, and in shared memory."""
 
 import copy
+import enum
+import itertools
+import queue
 import threading
 import time
 import warnings
@@ -37,7 +40,15 @@ def around(layer, loss_fn=mse_loss, dtype=torch.float64):
 
 
 def wrong(report):
-    return [(row.kind, row.name) for row in report.rows if not row.ok]
+    return [(row.kind, row.name) for row in report.rows if not row.ok and row.kind != "log"]
+
+
+def logs(report):
+    """Those that differ. The first line must name them."""
+    names = [row.name for row in report.rows if not row.ok and row.kind == "log"]
+    first_line = str(report).splitlines()[0]
+    assert not report.ok or all(f"`{name}`" in first_line for name in names[:3])
+    return names
 
 
 def verdicts(report):
@@ -113,6 +124,10 @@ class Slotted:
         self.steps = 0
 
 
+class Phase(enum.Enum):
+    OFF, ON = False, True
+
+
 def add_one(array):
     array += 1
 
@@ -123,7 +138,12 @@ def add_one(array):
         (lambda: (0,), lambda it: setattr(it, "held", (it.held[0] + 1,)), "1.held[0]"),
         (lambda: [0], lambda it: it.held.append(it.held.pop() + 1), "1.held[0]"),
         (Slotted, lambda it: setattr(it.held, "steps", it.held.steps + 1), "1.held.steps"),
-        (lambda: deque(maxlen=100), lambda it: it.held.append(1), "len(1.held)"),
+        (lambda: deque(maxlen=100), lambda it: it.held.append(len(it.held) > 99), "len(1.held)"),
+        (list, lambda it: it.held.append(len(it.held) > 99), "len(1.held)"),
+        (lambda: "a", lambda it: setattr(it, "held", "ab"[it.held == "a"]), "1.held"),
+        (lambda: Phase.ON, lambda it: setattr(it, "held", Phase(not it.held.value)), "1.held"),
+        (lambda: None, lambda it: setattr(it, "held", None if it.held else object()), "1.held"),
+        (lambda: abs, lambda it: setattr(it, "held", add_one if it.held is abs else abs), "1.held"),
         (lambda: np.float32(0), lambda it: setattr(it, "held", it.held + 1), "1.held"),
         (lambda: np.zeros(3), lambda it: add_one(it.held), "1.held"),
         (lambda: np.zeros(20_000), lambda it: add_one(it.held), "1.held"),
@@ -193,11 +213,11 @@ def test_logs_and_caches_are_not_state():
         return x * self.ones
 
     report = around(With(keeps, seen=0, log=[], ones=None))
-    assert report.ok and "`1.last`" in report.notes[0]
+    assert report.ok and sorted(logs(report)) == ["1.last", "1.ones", "len(1.log)"]
 
 
 @pytest.mark.parametrize("is_read", [False, True])
-def test_a_tally_gets_a_note_unless_the_model_reads_it(is_read):
+def test_a_tally_is_a_log_unless_the_model_reads_it(is_read):
     class Tally(nn.Module):
         def __init__(self):
             super().__init__()
@@ -214,7 +234,7 @@ def test_a_tally_gets_a_note_unless_the_model_reads_it(is_read):
 
     report = around(WarmUp() if is_read else Tally())
     assert wrong(report) == [("attribute", "1.calls")] * is_read
-    assert is_read or "`1.calls`" in report.notes[0]
+    assert ("1.calls" in logs(report)) != is_read
 
 
 def test_a_count_that_a_special_method_reads_is_no_tally():
@@ -243,6 +263,77 @@ def test_nor_is_one_that_is_read_under_another_name(order):
     reads = With(lambda it, x: 2 * x if it.clock["steps"] > 500 else x, clock=state)
     report = around(nn.Sequential(*[With(counts, shared=state), reads][::order]))
     assert [kind for kind, _ in wrong(report)] == ["attribute"]
+
+
+@pytest.mark.parametrize("momentum", [0, 0.1])
+def test_an_average_that_starts_at_its_first_value(momentum):
+    def follows(self, x):
+        now = x.mean().item()
+        self.level = now if self.level is None else self.level + momentum * (now - self.level)
+        return x
+
+    assert wrong(around(With(follows, level=None))) == [("attribute", "1.level")]
+
+
+def counting_up():
+    step = 0
+    while True:
+        yield (step := step + 1)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [itertools.count, counting_up, lambda: iter(range(999)), lambda: enumerate([0] * 999)],
+)
+def test_an_iterator_that_a_layer_advances(make):
+    layer = With(lambda it, x: (next(it.steps), x)[1], steps=make(), idle=make())
+    report = around(layer)
+    assert (wrong(report), report.layer) == ([("attribute", "1.steps")], "1")
+
+
+@pytest.mark.parametrize("is_read", [False, True])
+def test_a_queue_is_a_log_unless_the_model_reads_it(is_read):
+    def puts(self, x):
+        self.sizes.put(len(x))
+        return x
+
+    def reads(self, x):
+        return puts(self, x) * (2 if self.sizes.qsize() > 999 else 1)
+
+    report = around(With(reads if is_read else puts, sizes=queue.Queue()))
+    assert [row.name for row in report.rows if not row.ok] == ["len(1.sizes)"]
+    assert report.ok != is_read
+
+
+def test_a_list_that_only_the_training_loop_reads_is_a_log():
+    class Recorder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.outputs, self.by_size = [], {}
+
+        def forward(self, x):
+            outputs = self.by_size.setdefault(len(x), torch.ones_like(x)) * x
+            self.outputs.append(x.detach())
+            return outputs
+
+        def summary(self):
+            return torch.cat(self.outputs)
+
+    report = around(Recorder())
+    assert report.ok and "len(1.outputs)" in logs(report)
+
+
+def test_state_that_is_passed_in_with_the_batch():
+    def remembers(batch):
+        x, memory, counts = batch
+        memory.copy_(x.detach())
+        counts["steps"] += 1
+        return x * (2 if counts["steps"] > 99 else 1)
+
+    batch = rows(), rows(), pv.NoChunk({"steps": 0})
+    report = pv.verify(pipeline(nn.Sequential(Fn(remembers), linear())), batch, rows(), mse_loss)
+    assert [kind for kind, _ in wrong(report)] == ["attribute"] and "input[1]" in logs(report)
+    assert batch[2].tensor == {"steps": 0}
 
 
 def test_extra_state_is_compared():
@@ -464,10 +555,6 @@ def test_a_sequentials_own_call_is_what_the_pipe_is_held_to(adds):
         (lambda: rows() * torch.nan, "The plain loss is nan"),
         (lambda: rows(1), "only 1 of the 4 micro-batches"),
         (lambda: rows().bfloat16(), "up to 11% pass"),
-        (
-            lambda: rows() * 0,
-            "zero gradients, so their layers may hide a difference: `0.0.weight`.",
-        ),
     ],
 )
 def test_a_check_that_shows_little_says_so(x, words):
@@ -475,6 +562,11 @@ def test_a_check_that_shows_little_says_so(x, words):
     report = pv.verify(pipeline(mlp().to(x.dtype)), x, torch.ones_like(x), mse_loss)
     assert report.ok and len(report.notes) == bool(words)
     assert not words or (words in str(report) and words in report._repr_html_())
+
+
+def test_a_weight_that_gets_only_zero_gradients_is_named():
+    report = around(With(lambda it, x: x + 0 * it.inner(x), inner=linear()))
+    assert report.ok and "a difference: `1.inner.weight`, `1.inner.bias`." in report.notes[0]
 
 
 def test_the_state_of_a_hooks_object_is_compared():
@@ -492,9 +584,7 @@ def test_the_state_of_a_hooks_object_is_compared():
     layer = linear()
     layer.register_forward_hook(Recorder().hook)
     report = around(layer)
-    assert (
-        wrong(report) == [("attribute", "Recorder.rank")] and "`Recorder.kept`" in report.notes[0]
-    )
+    assert wrong(report) == [("attribute", "Recorder.rank")] and logs(report) == ["Recorder.kept"]
 
 
 def test_a_coarse_copy_for_a_log_does_not_widen_the_tolerance():
@@ -592,7 +682,7 @@ def test_a_forward_that_writes_into_its_batch(loss_reads_it):
     batch, pipe = {"x": rows(), "weight": 1}, pipeline(nn.Sequential(Fn(reweights), linear()))
     with pytest.warns(UserWarning, match="writes into a dict"):
         report = pv.verify(pipe, batch, batch, loss_fn)
-    assert report.ok != loss_reads_it and "changes the batch" in report.notes[0]
+    assert report.ok != loss_reads_it and "input['weight']" in logs(report)
     assert batch["weight"] == 1
 
 

@@ -3,9 +3,10 @@
 Read it in this order:
 
     comparison.py   which runs are made, and what is compared
-    training.py     two iterations of training, in one way
+    training.py     a few iterations of training, in one way
+    batches.py      what each of them runs on
     sandbox.py      runs on the user's own model that leave no mark (gradients.py)
-    attributes.py   which plain attributes are state, and so are compared
+    attributes.py   which plain attributes are state, and which are logs (tallies.py)
     closeness.py    what counts as rounding
     notes.py        what a verdict of "matches" does not cover
     blame.py        which layer is responsible for a difference (calls.py)

@@ -54,7 +54,8 @@ _HOOK_RUNS_OFTEN = (
     "A reentrant checkpoint runs it once per micro-batch: pass use_reentrant=False."
 )
 _EVAL_READS_LEFTOVER = (
-    "Training agrees, but eval() then reads a value that a layer has kept from one micro-batch."
+    "Training agrees, but eval() then reads a value that a layer has kept from one micro-batch, or "
+    "runs code that mixes the rows or is random."
 )
 _ONLY_ATTRIBUTES = " The results agree so far, so this does no harm if it only feeds a log."
 _STATE = "buffer", "weight", "attribute"
@@ -83,13 +84,13 @@ def blame(
         return Blame(None, f"The pipe lacks the model's {', '.join(dict.fromkeys(lost))}.")
     state = [row.name for row in wrong if row.kind in _STATE]
     found = evidence.forward(state)
+    if all(row.kind == "in eval" for row in wrong):
+        return Blame(found and found.layer, _EVAL_READS_LEFTOVER)
     is_harmless_so_far = all(row.kind == "attribute" for row in wrong)
     if state and (not found or (is_harmless_so_far and state[0] not in str(found.reason))):
         found = Blame(None, f"`{state[0]}` is updated once per micro-batch, not per batch.")
     if found:
         return Blame(found.layer, f"{found.reason}{_ONLY_ATTRIBUTES * is_harmless_so_far}")
-    if all(row.kind == "in eval" for row in wrong):
-        return Blame(None, _EVAL_READS_LEFTOVER)
     if all(row.kind == "hook calls" for row in wrong):
         return Blame(None, _HOOK_RUNS_OFTEN.format(wrong[0].name))
     outputs = [row.name for row in wrong if row.kind == "output"]
@@ -124,9 +125,10 @@ class _Evidence:
         ]
         for each, calls, also in runs:
             iterations = training.iterations(each)
-            list(islice(iterations, iteration))
-            with calls.watching(layers), also:
-                next(iterations)
+            with also:
+                list(islice(iterations, iteration))
+                with calls.watching(layers):
+                    next(iterations)
 
     def stray(self, name: str) -> Blame:
         """The first layer that reads a weight which is not the pipe's."""

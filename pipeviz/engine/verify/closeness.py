@@ -33,7 +33,7 @@ class Closeness:
             agree = piped is None and plain is None
             return Difference(kind, name, 0.0 if agree else math.inf, largest(plain), agree)
         first, second, scale = _numbers(piped), _numbers(plain), largest(plain)
-        if (first.shape, piped.dtype) != (second.shape, plain.dtype):
+        if (first.shape, piped.dtype, piped.layout) != (second.shape, plain.dtype, plain.layout):
             return Difference(kind, name, math.inf, scale, False)
         if torch.equal(first, second):
             return Difference(kind, name, 0.0, scale, True)
@@ -66,7 +66,7 @@ def are_identical(first: Tensor, second: Tensor) -> bool:
     if first.is_meta or second.is_meta:
         return True
     first, second = _numbers(first), _numbers(second)
-    return first.shape == second.shape and not _gaps(first, second).any()
+    return first.shape == second.shape and (first.equal(second) or not _gaps(first, second).any())
 
 
 def _tolerance_for(eps: float) -> float:

@@ -1,10 +1,10 @@
 """Trains a model plainly and in each of the pipeline's ways, and compares what comes out."""
 
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,13 +13,18 @@ from pipeviz.engine.gpipe import GPipe
 from pipeviz.engine.partition.origin import change_to_origin
 from pipeviz.engine.verify.blame import Blame, blame
 from pipeviz.engine.verify.closeness import Closeness, largest, true_float32
-from pipeviz.engine.verify.notes import notes
+from pipeviz.engine.verify.notes import is_finite, notes
 from pipeviz.engine.verify.report import Difference, Outcome, Verification
 from pipeviz.engine.verify.sandbox import sandboxed
 from pipeviz.engine.verify.training import OTHER_SCALE, Training, Values, Way
 from pipeviz.schedules.schedule import Schedule, schedule_for
 
 _SCHEDULES = ("1f1b", "zb_h1")  # with B whole, and split into I and W
+
+_PADDED = (
+    "It shows once the rows differ in a mask, a length or an id that is the same in all of yours. "
+    "If that is always so, pass the value once, in a tensor of one row."
+)
 
 Floors = dict[tuple[str, str], float]
 
@@ -34,7 +39,7 @@ def verify(
     reduction: str | None = None,
     schedule: Schedule | str | None = None,
 ) -> Verification:
-    """Train for two iterations with `pipe(x)`, with `step` and plainly, and compare everything.
+    """Train for a few iterations with `pipe(x)`, with `step` and plainly, and compare everything.
 
     The model, the loss, the batch and the random stream are left as they were.
 
@@ -57,7 +62,7 @@ def verify(
         closeness = Closeness(sandbox.dtypes)
         training = Training(sandbox)
         closeness.starts = _kept(training.state(sandbox.model))
-        expected = _expected(training)
+        expected, untried = _expected(training)
         floors = _floors(training, expected, closeness)
         reduction = reduction or sandbox.reduction(lambda: pipe)
         option = "" if reduction == "mean" else f", reduction={reduction!r}"
@@ -67,7 +72,7 @@ def verify(
         ]
         for trial in trials:
             trial.run(training, expected, floors, closeness)
-        if trials[0].error:
+        if trials[0].error and not trials[0].iteration:
             trials[0].error.add_note("\n".join(str(trial.outcome()) for trial in trials[1:]))
             raise trials[0].error
 
@@ -77,10 +82,9 @@ def verify(
         if change := change_to_origin(pipe):
             rows.append(Difference("model", "Sequential", float("inf"), 0.0, False))
             layer, reason = None, change
-        logs = [row for trial in trials for row in trial.logs]
-        unchecked = tuple(notes(sandbox, expected, logs, closeness))
+        unchecked = (*notes(sandbox, expected, closeness), *untried)
     ways = tuple(trial.outcome() for trial in trials)
-    return Verification(tuple(rows), layer, reason, ways, unchecked)
+    return Verification((*rows, *_logs(trials)), layer, reason, ways, unchecked)
 
 
 @dataclass
@@ -92,6 +96,7 @@ class _Trial:
     rows: list[Difference] = field(default_factory=list)
     logs: list[Difference] = field(default_factory=list)  # they do not decide the verdict
     iteration: int = 0
+    when: str = ""
     error: Exception | None = None
 
     @property
@@ -101,9 +106,9 @@ class _Trial:
     def run(
         self, training: Training, expected: list[Values], floors: list[Floors], closeness: Closeness
     ) -> None:
-        iterations = training.iterations(self.way, then_eval=True)
+        iterations = training.iterations(self.way)
         for iteration, plain in enumerate(expected):
-            self.iteration = iteration
+            self.iteration, self.when = iteration, training.rounds[iteration].when
             try:
                 piped = next(iterations)
             except Exception as error:
@@ -111,7 +116,7 @@ class _Trial:
                 return
             has_output = self.way == training.lockstep
             rows = _compare(piped, plain, floors[iteration], closeness, has_output=has_output)
-            self.logs += [row for row in rows if row.kind == "log"]
+            self.logs += [row for row in rows if row.kind == "log" and not row.ok]
             rows = [row for row in rows if row.kind != "log"]
             if not self.rows or not all(row.ok for row in rows):
                 self.rows = rows
@@ -119,24 +124,35 @@ class _Trial:
                 return
 
     def outcome(self) -> Outcome:
-        when = " in the second iteration" if self.iteration else ""
         if self.error:
-            return Outcome(
-                self.name, "refuses", f"{when}: {type(self.error).__name__}: {self.error}"
-            )
+            error = f"{type(self.error).__name__}: {self.error}"
+            return Outcome(self.name, "refuses", f"{self.when}: {error}")
         if self.wrong:
             share = f", in {len(self.wrong)} of {len(self.rows)} values"
-            return Outcome(self.name, "differs", when + share)
+            return Outcome(self.name, "differs", self.when + share)
         return Outcome(self.name, "matches", "" if self.iteration else " in the first iteration")
 
 
-def _expected(training: Training) -> list[Values]:
-    """The plain model's values. A model or a loss that cannot run twice gives one iteration."""
-    kept = map(_kept, training.iterations(training.plain, then_eval=True))
-    expected = list(islice(kept, 1))
-    with suppress(Exception):
-        expected += kept
-    return expected
+def _expected(training: Training) -> tuple[list[Values], list[str]]:
+    """Choose the rounds that the plain model can run. Gives its values, and notes on the others."""
+    choices, untried = training.sandbox.batches.rounds(), []
+    while True:
+        training.rounds, expected = [each[0] for each in choices], list[Values]()
+        try:
+            for values in training.iterations(training.plain):
+                if expected and is_finite(expected[0]) and not is_finite(values):
+                    raise FloatingPointError("the loss is not finite")
+                expected.append(_kept(values))
+            return expected, untried
+        except Exception as error:
+            if not expected:
+                raise
+            failed, *others = choices.pop(len(expected))
+            if others:
+                choices.insert(len(expected), others)
+            else:
+                why = f"{type(error).__name__}: {error}".splitlines()[0]
+                untried.append(f"Nothing was checked{failed.when}: the plain model fails ({why}).")
 
 
 def _kept(values: Values) -> Values:
@@ -158,7 +174,7 @@ def _floors(training: Training, expected: list[Values], closeness: Closeness) ->
         floors.append(dict.fromkeys(sizes, max(sizes.values(), default=0) / 10))
     again = training.iterations(training.rounding_otherwise)
     with suppress(Exception):
-        for floor, plain, other in zip(floors, expected, again, strict=False):
+        for floor, plain, other in zip(filter(None, floors), expected, again, strict=False):
             for key in floor:
                 found = None if (scaled := other.get(key)) is None else scaled / OTHER_SCALE
                 row = closeness.compare(*key, found, plain[key])
@@ -189,6 +205,14 @@ def _merged(trials: list[_Trial]) -> list[Difference]:
     return list(rows.values())
 
 
+def _logs(trials: list[_Trial]) -> list[Difference]:
+    """The logs that differ. One row stands for a whole list."""
+    rows: dict[str, Difference] = {}
+    for row in (row for trial in trials for row in trial.logs):
+        rows.setdefault(re.sub(r"^len\(|\)$|\[\d+\].*", "", row.name), row)
+    return list(rows.values())
+
+
 def _strays(training: Training, plain: Values) -> list[Difference]:
     """The weights that layers train, and that the pipe would neither list, save nor move."""
     return [
@@ -210,4 +234,8 @@ def _explain(
     if 0 < len(differing) < len(trials):
         only = " and ".join(trial.name for trial in differing)
         reason = f"{reason or ''} This happens only under {only}.".strip()
+    if differing and training.rounds[iteration].pads:
+        reason = f"{reason} {_PADDED}"
+    elif iteration:
+        reason = f"{reason} It shows{first.when}."
     return Blame(layer, reason)

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from pipeviz.engine.fidelity.state.contents import LONGEST, Place, values_of_array
+from pipeviz.engine.fidelity.state.contents import LONGEST, Place, is_uninitialised, values_of_array
 from pipeviz.engine.fidelity.state.snapshot import refuse_lazy
 from pipeviz.engine.fidelity.state.undoing import Marks
 from pipeviz.engine.fidelity.state.variables import places_beyond
@@ -25,9 +25,10 @@ class TrainingMarks(Marks):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs, extension=_with_large_arrays)
-        refuse_lazy(self.contents.objects)
         self._gradients = WeakIdKeyDictionary()
         self._at_exit.callback(self._give_back)
+        for layer in filter(is_uninitialised, self.contents.objects):  # fine unless it is called
+            self._at_exit.enter_context(layer.register_forward_pre_hook(_refuse, prepend=True))
 
     def note(self, tensor: Tensor) -> None:
         super().note(tensor)
@@ -54,6 +55,10 @@ class TrainingMarks(Marks):
     def _give_back(self) -> None:
         for tensor, saved in list(self._gradients.items()):
             saved.give_back(tensor)
+
+
+def _refuse(layer: nn.Module, _: Any) -> None:
+    refuse_lazy([*layer.parameters(), *layer.buffers()])
 
 
 def _with_large_arrays(item: Any) -> Iterator[Place]:

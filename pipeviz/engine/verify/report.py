@@ -1,5 +1,6 @@
 """What `pv.verify` returns, as text and as a notebook table."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from html import escape
 from typing import Literal, NamedTuple
@@ -31,8 +32,9 @@ class Verification:
     """True if the pipelined and the plain model agree up to rounding.
 
     If not, `layer` names the first layer responsible and `reason` says why, where that is known.
-    `ways` has the outcome of `pipe(x)` and of `step`. A `step` that raises gives no wrong number,
-    so it is reported there and does not make the result false. `notes` says what went unchecked.
+    `ways` has the outcome of `pipe(x)` and of `step`, and `notes` says what went unchecked. Two
+    things leave it true, and stand in its first line: a refusal, which gives no wrong number, and a
+    row of the kind "log", which only your own code can read.
     """
 
     rows: tuple[Difference, ...]
@@ -43,8 +45,8 @@ class Verification:
 
     @property
     def ok(self) -> bool:
-        """Whether every row agrees."""
-        return all(row.ok for row in self.rows)
+        """Whether every row agrees, apart from the logs."""
+        return all(row.ok or row.kind == "log" for row in self.rows)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -73,14 +75,22 @@ class Verification:
         )
 
     def _verdict(self) -> str:
-        if self.ok and any(way.verdict == "refuses" for way in self.ways):
-            return "pipe(x) matches the plain model, up to rounding, but step refuses to run it."
-        if self.ok:
-            return "The pipeline matches the plain model, up to rounding."
-        wrong = sum(not row.ok for row in self.rows)
-        reason = self.reason or "No layer's output or buffers explain it."
-        share = f"{wrong} of {len(self.rows)} values"
-        return f"The pipeline differs from the plain model in {share}. {reason}"
+        wrong = [row.name for row in self.rows if not row.ok]
+        if not self.ok:
+            reason = self.reason or "No layer's output or buffers explain it."
+            share = f"{len(wrong)} of {len(self.rows)} values"
+            return f"The pipeline differs from the plain model in {share}. {reason}"
+        buts = []
+        if refusal := next((way for way in self.ways if way.verdict == "refuses"), None):
+            who = "pipe(x)" if refusal is self.ways[0] else "step"
+            buts.append(f"{who} refuses to run it{refusal.detail.partition(':')[0]}")
+        if wrong:
+            buts.append(
+                f"it leaves other values in {few(wrong)}. If your training loop reads these, or "
+                "passes them in again, it gets other numbers"
+            )
+        but = f", but {', and '.join(buts)}" * bool(buts)
+        return f"The pipeline matches the plain model, up to rounding{but}."
 
     def _table(self) -> list[tuple[str, ...]]:
         rows = (
@@ -88,3 +98,9 @@ class Verification:
             for kind, name, error, scale, ok in self.rows
         )
         return [("kind", "name", "largest error", "largest value", ""), *rows]
+
+
+def few(names: Iterable[str]) -> str:
+    """The first three names, and how many more there are."""
+    quoted = [f"`{name}`" for name in names]
+    return ", ".join(quoted[:3]) + f" and {len(quoted) - 3} more" * (len(quoted) > 3)

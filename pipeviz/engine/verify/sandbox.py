@@ -4,7 +4,6 @@ They run the user's own objects, and undo the effects afterwards. A copy of the 
 a loss with a weight penalty, or a layer with a closure, would still reach the original.
 """
 
-import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -17,11 +16,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from pipeviz.engine import torch_internals
 from pipeviz.engine.fidelity.loss.split_loss import LossFunction
-from pipeviz.engine.fidelity.state.contents import Contents
+from pipeviz.engine.fidelity.state.snapshot import refuse_lazy
 from pipeviz.engine.gpipe import GPipe
 from pipeviz.engine.graph.walk import leaf_of, walk
 from pipeviz.engine.marks import Chunk, NoChunk, without_marks
-from pipeviz.engine.microbatch import Batch
 from pipeviz.engine.nested import leaves, map_tensors, tensors_in
 from pipeviz.engine.partition.devices import AcrossDevices
 from pipeviz.engine.partition.watching.operators import uncompiled
@@ -29,6 +27,7 @@ from pipeviz.engine.runtime.observer import NOBODY, current_observer
 from pipeviz.engine.runtime.task_id import assigned
 from pipeviz.engine.runtime.workers import wait_for_interrupted_work
 from pipeviz.engine.skip.store import use_store
+from pipeviz.engine.verify.batches import Batches
 from pipeviz.engine.verify.gradients import TrainingMarks
 from pipeviz.engine.verify.names import part_names, variable_names
 
@@ -39,6 +38,7 @@ def sandboxed(
 ) -> Iterator["Sandbox"]:
     """Whatever the block does to the model, the loss or the batch is undone when it ends."""
     own = [*pipe.children(), *pipe.parameters(), *pipe.buffers(), pipe._model, pipe._sequential]
+    refuse_lazy(own)
     roots = {"loss_fn": loss_fn, "model": model, "layers": own, "batch": without_marks((x, target))}
     marks = TrainingMarks(roots.values(), pipe.devices, stop_at=[pipe])
     names = variable_names(marks.contents.objects)
@@ -52,7 +52,7 @@ def sandboxed(
         marks,
     ):
         try:
-            yield Sandbox(pipe, x, target, loss_fn, model, marks, names)
+            yield Sandbox(pipe, Batches(pipe, x, target, marks), loss_fn, model, marks, names)
         finally:
             wait_for_interrupted_work()  # or a layer would leave its mark afterwards
 
@@ -63,27 +63,21 @@ class Sandbox:
     def __init__(
         self,
         pipe: GPipe,
-        x: Any,
-        target: Any,
+        batches: Batches,
         loss_fn: LossFunction,
         model: nn.Module | None,
         marks: TrainingMarks,
         names: dict[int, str],
     ) -> None:
-        self.pipe, self.loss_fn, self.marks, self._batch = pipe, loss_fn, marks, (x, target)
+        self.pipe, self.batches, self.loss_fn, self.marks = pipe, batches, loss_fn, marks
         models = model, pipe._model, pipe._sequential, pipe
         self.model = next(each for each in models if each is not None)
         self.names = names | part_names(self.model, "")  # by id
 
         scout = _Scout(marks)
-        x, target, _ = self.batch()
-        given = Contents([x])
-        versions = [(each, torch_internals.version(each)) for each in tensors_in(x)]
+        x, target, _ = batches.make()
         with scout, uncompiled():
             output = self.plain(x)
-        self.changes_input = not given.holds() or any(
-            torch_internals.version(each) != old for each, old in versions
-        )
         scout.follow(output)
         self.read_by_layers = scout.read.copy()  # as opposed to the loss
         with scout, uncompiled():
@@ -97,34 +91,6 @@ class Sandbox:
             raise ValueError(f"loss_fn must return a tensor of one number, not {loss!r:.60}")
         self._plain_loss = loss.item()
         marks.undo()
-
-    def batch(self) -> tuple[Any, Any, dict[str, Tensor]]:
-        """The input and the target as they were given, and by name the leaves behind them.
-
-        The tensors are the user's own, as they may share memory. Only one that needs a gradient is
-        a copy, which spares the graph behind it.
-        """
-        stand_ins: dict[int, Any] = {}
-        behind = {}
-        for name, value in zip(("input", "target"), without_marks(self._batch), strict=True):
-            for path, leaf in leaves(value).items():
-                if id(leaf) in stand_ins:
-                    continue
-                stand_ins[id(leaf)] = leaf
-                if isinstance(leaf, Tensor) and (leaf.requires_grad or leaf.is_inference()):
-                    fresh = leaf.detach()
-                    if leaf.requires_grad:
-                        behind[name + path] = fresh.requires_grad_()
-                    # A layer may work in place, which a leaf forbids.
-                    stand_ins[id(leaf)] = fresh.clone()
-                elif isinstance(leaf, Tensor):
-                    self.marks.undo_tensor(leaf)
-        x, target = copy.deepcopy(self._batch, stand_ins)
-        return x, target, behind
-
-    def rows(self) -> int:
-        """How many rows the batch has."""
-        return Batch.of_inputs(self.pipe._inputs(self._batch[0])).rows
 
     def piped(self, x: Any) -> Any:
         """The pipeline's output."""
@@ -162,7 +128,7 @@ class Sandbox:
         """Whether the loss is a "mean" or a "sum": which of the two gives `step` the plain loss."""
         errors = {}
         for reduction in ("mean", "sum"):
-            pipe, (x, target, _) = make_pipe(), self.batch()
+            pipe, (x, target, _) = make_pipe(), self.batches.make()
             try:
                 loss = pipe.step(x, target, self.loss_fn, reduction=reduction)
                 errors[reduction] = abs(loss.item() - self._plain_loss)

@@ -1,8 +1,9 @@
 """A few iterations of training in one way, and the values that each iteration leaves.
 
-One iteration would not do: it may be right and still leave state that spoils the next.
+One would not do: it may be right by luck, or leave state that spoils the next.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from numbers import Number
@@ -10,16 +11,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
+from pipeviz.engine.marks import without_marks
 from pipeviz.engine.nested import leaves
-from pipeviz.engine.verify.attributes import Attributes, as_tensor
-from pipeviz.engine.verify.closeness import largest
+from pipeviz.engine.verify.attributes import Attributes
+from pipeviz.engine.verify.batches import Round
 from pipeviz.engine.verify.sandbox import Sandbox
 from pipeviz.schedules.schedule import Schedule
 
-ITERATIONS = 2
 OTHER_SCALE = 0.7390851  # any number that is far from a simple fraction
-_LARGEST_UPDATE = 0.01
+_UPDATE = 0.01  # of a weight's size
 
 Values = dict[tuple[str, str], Tensor | None]  # by kind and name
 # Runs forward and backward on an input and a target. Gives the outputs, by name.
@@ -49,9 +51,9 @@ class Training:
             sandbox.names.get(id(weight), f"{type(module).__name__}#{at}.{name}"): weight
             for at, module in enumerate(self._other_modules)
             for name, weight in module.named_parameters(recurse=False)
-            if id(weight) not in owned and not weight.is_meta
+            if id(weight) not in owned and not weight.is_meta and not is_lazy(weight)
         }
-        self._update: dict[str, Tensor] | None = None
+        self.rounds: list[Round] = []
 
     def plain(self, x: Any, target: Any) -> dict[str, Any]:
         """The way that the others are held to."""
@@ -66,11 +68,15 @@ class Training:
         pipe, loss_fn = self.sandbox.pipe, self.sandbox.loss_fn
         return {"loss": pipe.step(x, target, loss_fn, schedule, reduction=reduction).reshape(())}
 
-    def iterations(self, way: Way, *, then_eval: bool = False) -> Iterator[Values]:
-        """Each iteration's values, good until the next. Gradients add up, as without zero_grad."""
+    def iterations(self, way: Way) -> Iterator[Values]:
+        """The values after each of the `rounds`, good until the next."""
         self.sandbox.marks.undo()
         is_plain = way in (self.plain, self.rounding_otherwise)
-        return self._iterate(way, self.sandbox.model if is_plain else self.sandbox.pipe, then_eval)
+        module = self.sandbox.model if is_plain else self.sandbox.pipe
+        return (
+            self._evaluated(way) if round.is_eval else self._iteration(way, module, at)
+            for at, round in enumerate(self.rounds)
+        )
 
     def rounding_otherwise(self, x: Any, target: Any) -> dict[str, Any]:
         """The plain way, with each weight off in its last digits, and the gradients scaled."""
@@ -85,51 +91,36 @@ class Training:
         """The plain model's name for a weight, or else its variable's."""
         return self._names.get(id(weight), "")
 
-    def _iterate(self, way: Way, module: nn.Module, then_eval: bool) -> Iterator[Values]:
-        for iteration in range(ITERATIONS):
-            if iteration:
-                self._apply_update(module)
-            x, target, inputs = self.sandbox.batch()
-            outputs = way(x, target)
+    def _iteration(self, way: Way, module: nn.Module, at: int) -> Values:
+        if at:  # the second iteration adds to the gradients, and the third starts anew
+            self._update(module, keeps_gradients=at == 1)
+        x, target, inputs = self.sandbox.batches.make(self.rounds[at])
+        values = _values("output", way(x, target))
+        weights = self._by_name(module.named_parameters())
+        learning = {name: each for name, each in weights.items() if each.requires_grad}
+        learning |= {name: each for name, each in self.others.items() if each.grad is not None}
+        values |= {("gradient", name): each.grad for name, each in (learning | inputs).items()}
+        hook_calls = {name: self.sandbox.marks.hook_calls(it) for name, it in learning.items()}
+        values |= _values("hook calls", {name: n for name, n in hook_calls.items() if n})
+        values |= self.state(module) | _values("weight", self._other_weights | weights)
+        # What a forward writes into its batch, the caller may read, or pass in again.
+        return values | _values("log", _by_path("input", x) | _by_path("target", target))
 
-            weights = self._by_name(module.named_parameters())
-            learning = {name: each for name, each in weights.items() if each.requires_grad}
-            learning |= {name: each for name, each in self.others.items() if each.grad is not None}
-            values = _values("output", outputs)
-            values |= {("gradient", name): each.grad for name, each in (learning | inputs).items()}
-            hook_calls = {name: self.sandbox.marks.hook_calls(it) for name, it in learning.items()}
-            values |= _values("hook calls", {name: n for name, n in hook_calls.items() if n})
-            values |= self.state(module)
-            values |= {
-                ("weight", name): each for name, each in (self._other_weights | weights).items()
-            }
-            if self._update is None:
-                self._update = _update_from(weights)
-            if (
-                then_eval
-                and iteration == ITERATIONS - 1
-                and any(kind == "log" for kind, _ in values)
-            ):
-                values |= _values("in eval", self._evaluated())
-            yield values
-
-    def _evaluated(self) -> dict[str, Any]:
-        """The plain model's output in eval mode, which may read what training left on a layer."""
-        sandbox, model = self.sandbox, self.sandbox.model
-        if set(model.parameters()) <= set(sandbox.pipe.parameters()):  # or it is a copy
-            for module in set(model.modules()) - {sandbox.pipe}:
-                module.training = False  # until `marks.undo()`
-            with suppress(Exception), torch.no_grad():
-                return {
-                    f"output{at}": it
-                    for at, it in leaves(sandbox.plain(sandbox.batch()[0])).items()
-                }
-        return {}
+    def _evaluated(self, way: Way) -> Values:
+        """The output in eval mode, which has code of its own, and may read what training left."""
+        sandbox = self.sandbox
+        is_copy = not set(sandbox.model.parameters()) <= set(sandbox.pipe.parameters())
+        is_piped = way != self.plain and (is_copy or way == self.lockstep)  # step has no output
+        run = sandbox.piped if is_piped else sandbox.plain
+        for module in {*sandbox.model.modules(), *sandbox.pipe.modules()} - {sandbox.pipe}:
+            module.training = False  # until `marks.undo()`
+        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
+            return _values("in eval", _by_path("output", run(sandbox.batches.make()[0])))
 
     def _backward(self, output: Any, target: Any) -> dict[str, Any]:
         outputs = {
-            f"output{path}": leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
-            for path, leaf in leaves(output).items()
+            name: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
+            for name, leaf in _by_path("output", output).items()
         }
         loss = self.sandbox.loss(output, target)
         self.sandbox.backward(loss)
@@ -145,30 +136,29 @@ class Training:
         for name, module in (*model.named_modules(), *others.items()):
             if type(module).get_extra_state is not nn.Module.get_extra_state:
                 prefix = f"{names.get(id(module), name)}._extra_state"
-                state |= {prefix + at: it for at, it in leaves(module.get_extra_state()).items()}
-        return _values("buffer", state) | self._attributes.values()
+                state |= _by_path(prefix, module.get_extra_state())
+        attributes = {key: _as_tensor(it) for key, it in self._attributes.values().items()}
+        return _values("buffer", state) | attributes
 
     def _by_name(self, named: Iterator[tuple[str, Tensor]]) -> dict[str, Tensor]:
         return {self._names.get(id(tensor), name): tensor for name, tensor in named}
 
-    def _apply_update(self, module: nn.Module) -> None:
-        """A small step down the plain gradient, so that a stale copy of a weight would show."""
+    def _update(self, module: nn.Module, *, keeps_gradients: bool) -> None:
+        """Move every weight a little, so that a stale copy shows, and so does what a zero hides."""
+        others = (each for each in self.others.values() if each.grad is not None)
         with torch.no_grad():
-            for name, weight in self._by_name(module.named_parameters()).items():
-                update = (self._update or {}).get(name)
-                if update is not None and update.shape == weight.shape:
-                    weight -= update.to(weight.device)
+            for weight in {*module.parameters(), *others}:
+                if weight.requires_grad and weight.layout == torch.strided:
+                    noise = torch.rand(weight.shape, generator=torch.Generator().manual_seed(0))
+                    # A power of two, which no difference in rounding between the ways will change.
+                    size = torch.frexp(weight.abs().mean(dtype=torch.float32)).exponent
+                    weight += noise.to(weight.device).sub(0.5).ldexp(size) * _UPDATE
+                weight.grad = weight.grad if keeps_gradients else None
         torch.clear_autocast_cache()
 
 
-def _update_from(weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    gradients = {
-        name: weight.grad.detach().to_dense().cpu().nan_to_num(0, 0, 0)
-        for name, weight in weights.items()
-        if weight.grad is not None and weight.layout == torch.strided
-    }
-    scale = max(map(largest, gradients.values()), default=0) or 1
-    return {name: each / scale * _LARGEST_UPDATE for name, each in gradients.items()}
+def _by_path(name: str, value: Any) -> dict[str, Any]:
+    return {name + path: leaf for path, leaf in leaves(without_marks(value)).items()}
 
 
 def _named_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
@@ -177,8 +167,14 @@ def _named_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
 
 def _values(kind: str, found: dict[str, Any]) -> Values:
     """Those that can be compared, as tensors."""
-    return {
-        (kind, name): as_tensor(it)
-        for name, it in found.items()
-        if isinstance(it, Tensor | Number | str)
-    }
+    tensors = {(kind, name): _as_tensor(it) for name, it in found.items()}
+    return {key: it for key, it in tensors.items() if it is not None}
+
+
+def _as_tensor(value: Any) -> Tensor | None:
+    if isinstance(value, Number):
+        with suppress(OverflowError):
+            return torch.tensor(complex(value), dtype=torch.cdouble)  # type: ignore[call-overload]
+    if isinstance(value, str):
+        return torch.tensor(list(map(ord, value)))
+    return value if isinstance(value, Tensor) and not is_lazy(value) else None

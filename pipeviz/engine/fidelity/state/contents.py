@@ -112,8 +112,8 @@ class Contents:
         A lazy layer's first run cannot be undone, so nothing of it is noted.
         """
         inside = list(item) if isinstance(item, tuple) and len(item) <= LONGEST else []
-        if isinstance(item, LazyModuleMixin) and item.has_uninitialized_params():  # type: ignore[misc]
-            return [*item.parameters(), *item.buffers()]  # type: ignore[attr-defined]
+        if is_uninitialised(item):
+            return [*item.parameters(), *item.buffers()]
         if isinstance(item, nn.Module):  # its tables count as part of it
             self._seen.update(map(id, map(vars(item).get, torch_internals.MODULE_TABLES)))
         if places := [*places_of(item), *(self._extension(item) if self._extension else ())]:
@@ -124,6 +124,11 @@ class Contents:
                 elif type(reading) is Items and len(reading) <= LONGEST:
                     inside += reading
         return inside
+
+
+def is_uninitialised(item: Any) -> bool:
+    """Whether this is a lazy layer that has not run yet."""
+    return isinstance(item, LazyModuleMixin) and item.has_uninitialized_params()  # type: ignore[misc]
 
 
 def places_of(item: Any) -> list[Place]:

@@ -23,7 +23,7 @@ from pipeviz.engine.fidelity.state.old_tensor import SMALL, OldTensor, is_weight
 from pipeviz.engine.fidelity.state.turns import Rewinds, current_rewinds
 
 # A hook's object may be a trainer, whose data set must not be copied for every forward.
-_LONGEST_BOUND = 100
+LONGEST_BOUND = 100
 
 
 class Snapshot:
@@ -70,7 +70,7 @@ class Snapshot:
 
     def _add_bound(self, roots: list[Any]) -> None:
         assert self._contents is not None
-        found = self._contents.add(roots, _LONGEST_BOUND)
+        found = self._contents.add(roots, LONGEST_BOUND)
         self._bound.update(map(id, found))
         large = (it for it in initialised_tensors(found) if it.numel() > SMALL and it.is_leaf)
         self._note(found, uncopied={*map(id, large), *map(id, roots)})  # a root sits nowhere
@@ -176,7 +176,7 @@ class Snapshot:
         survivors = list(old.survivors())
         held = (each for each in survivors if id(each) not in self._bound)
         present = Contents(held, extension=places_held)
-        present.add(survivors, _LONGEST_BOUND)
+        present.add(survivors, LONGEST_BOUND)
         return present
 
     def _needs_stand_in(self, key: int) -> bool:

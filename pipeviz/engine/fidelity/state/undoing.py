@@ -14,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pipeviz.engine.fidelity.randomness.global_generators import have_moved, set_states, states_of
-from pipeviz.engine.fidelity.state.contents import Contents, Extension, Place, places_of
+from pipeviz.engine.fidelity.state.contents import LONGEST, Contents, Extension, Place, places_of
 from pipeviz.engine.fidelity.state.old_tensor import SMALL, set_hooks
-from pipeviz.engine.fidelity.state.snapshot import initialised_tensors, refuse_lazy
+from pipeviz.engine.fidelity.state.snapshot import LONGEST_BOUND, initialised_tensors, refuse_lazy
 from pipeviz.engine.fidelity.state.variables import places_beyond
 from pipeviz.engine.fidelity.state.writes import memory_of, written_by
 from pipeviz.engine.torch_internals import (
@@ -42,8 +42,10 @@ class Marks:
         stop_at: Sequence[Any] = (),
         copies: Callable[[Tensor], bool] = lambda tensor: True,
         extension: Extension = places_beyond,
+        longest: int = LONGEST,
     ) -> None:
-        self.contents, self._copies = Contents(roots, stop_at, extension), copies
+        self.contents, self._copies = Contents([], stop_at, extension), copies
+        self.contents.add(roots, longest)
         for tensor in self._tensors():
             self.contents.add([vars(tensor), *gradient_hooks(tensor).values()])
         self._random = [(place, place.read()) for place in random_streams(devices)]
@@ -78,7 +80,8 @@ class Marks:
     def undo(self) -> None:
         """Return to the state at the start."""
         self.contents.put_back()
-        for tensor, saved in list(self._saved.items()):
+        # The first to be noted has the oldest values, where two share their memory.
+        for tensor, saved in reversed(list(self._saved.items())):
             saved.undo(tensor)
         self.undo_random_streams()
         torch.clear_autocast_cache()  # it may hold a cast of a weight as it was a moment ago
@@ -105,7 +108,11 @@ def left_as_found(*roots: Any) -> Marks:
 
     weights = [weight for module in modules for weight in module.parameters()]
     refuse_lazy([*weights, *buffers.values()])
-    return Marks(roots, {weight.device for weight in weights}, copies=may_be_written_unseen)
+    # A long list is taken for a data set, and not looked into, unless it is on a layer.
+    held = (it for root in modules for layer in root.modules() for it in vars(layer).values())
+    entries = (entry for it in held if type(it) is list and len(it) <= LONGEST for entry in it)
+    devices = {weight.device for weight in weights}
+    return Marks([*roots, *entries], devices, copies=may_be_written_unseen, longest=LONGEST_BOUND)
 
 
 def random_streams(devices: Iterable[torch.device]) -> list[Place]:

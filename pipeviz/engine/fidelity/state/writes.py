@@ -15,8 +15,11 @@ _IN_PLACE = {"__setitem__", *(f"__i{name}__" for name in _OPERATORS)}
 def written_by(function: Any, args: Any, kwargs: Any) -> list[Tensor]:
     """The tensors that this call changes in place."""
     name = getattr(function, "__name__", "")
-    if name in _IN_PLACE or (name.endswith("_") and not name.endswith("__")):
+    is_in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+    if is_in_place or kwargs.get("inplace"):
         return tensors_in(args[:1] or kwargs.get("tensor"))
+    if name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
+        return tensors_in(args[1])
     return tensors_in(kwargs["out"]) if "out" in kwargs else []
 
 

@@ -1,0 +1,119 @@
+"""The user's batch, and others that are made from its rows.
+
+A model can be right on one batch by luck: its micro-batches are of one size, or nothing is masked.
+"""
+
+import copy
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pipeviz.engine.fidelity.rows.layout import Rows, sequences_in
+from pipeviz.engine.fidelity.state.undoing import Marks
+from pipeviz.engine.gpipe import GPipe
+from pipeviz.engine.marks import Chunk, NoChunk, without_marks
+from pipeviz.engine.microbatch import Batch
+from pipeviz.engine.nested import leaves
+
+
+class Round(NamedTuple):
+    """What one iteration runs on. `when` says so in the report."""
+
+    when: str = ""
+    rows: Sequence[int] | None = None  # of the user's batch; None is the batch as it was given
+    pads: bool = False
+    is_eval: bool = False
+
+
+GIVEN = Round()
+
+
+class Batches:
+    """Makes a batch anew for each iteration, as a forward may change it."""
+
+    def __init__(self, pipe: GPipe, x: Any, target: Any, marks: Marks) -> None:
+        self._pipe, self._given, self._marks = pipe, (x, target), marks
+        self.rows = Batch.of_inputs(pipe._inputs(x)).rows
+
+    def rounds(self) -> list[list[Round]]:
+        """For each iteration, the rounds to try until the plain model can run one."""
+        rows, few = self.rows, self._pipe.chunks + 1
+        order = torch.randperm(rows, generator=torch.Generator().manual_seed(rows)).tolist()
+        second = " in the second iteration"
+        shuffled = [Round(f"{second}, with the rows in another order", order), Round(second)]
+        uneven = Round(f" on a batch of {few} rows", [at * rows // few for at in range(few)])
+        padded = uneven._replace(when=f"{uneven.when} that are padded unevenly", pads=True)
+        # On a GPU, an index that is out of range in a made-up batch would break all later work.
+        is_on_cpu = all(device.type == "cpu" for device in self._pipe.devices)
+        third = [padded] * self._can_pad() + [uneven] if is_on_cpu and rows >= few - 1 else []
+        return [[GIVEN], shuffled, *[third] * bool(third), [Round(" in eval mode", is_eval=True)]]
+
+    def make(self, round: Round = GIVEN) -> tuple[Any, Any, dict[str, Tensor]]:
+        """The input and the target, and by name the leaves behind them.
+
+        The given batch has the user's own tensors, as they may share memory. Only one that needs a
+        gradient is a copy, which spares the graph behind it.
+        """
+        marked = [it.tensor for it in leaves(self._given).values() if isinstance(it, NoChunk)]
+        stand_ins = {id(it): it for it in marked if not isinstance(it, Tensor | tuple)}
+        behind = {}
+        for name, value in zip(("input", "target"), without_marks(self._given), strict=True):
+            for path, leaf in leaves(value).items():
+                if id(leaf) in stand_ins:
+                    continue
+                stand_ins[id(leaf)] = leaf
+                if isinstance(leaf, Tensor) and (leaf.requires_grad or leaf.is_inference()):
+                    fresh = leaf.detach()
+                    if leaf.requires_grad:
+                        behind[name + path] = fresh.requires_grad_()
+                    # A layer may work in place, which a leaf forbids.
+                    stand_ins[id(leaf)] = fresh.clone()
+                elif isinstance(leaf, Tensor):
+                    self._marks.undo_tensor(leaf)
+        for key, (whole, dim) in self._with_rows.items() if round.rows else ():
+            if isinstance(whole, Tensor):
+                rows = torch.tensor(round.rows, device=whole.device)
+                stand_ins[key] = stand_ins[key].index_select(dim, rows)
+                if round.pads and _is_unpadded(whole):
+                    _pad(stand_ins[key].movedim(dim, 0))
+            else:
+                entries = (copy.deepcopy(whole[at], dict(stand_ins)) for at in round.rows or ())
+                stand_ins[key] = type(whole)(entries)
+        x, target = copy.deepcopy(self._given, stand_ins)
+        return x, target, behind
+
+    @cached_property
+    def _with_rows(self) -> dict[int, tuple[Any, int]]:
+        """By id, the tensors and lists that the pipe cuts, each with the dimension of its rows."""
+        inputs, target = self._pipe._inputs(self._given[0]), self._given[1]
+        layouts = self._pipe._prepare(inputs)[1].layout, Rows(target, "the target", self.rows)
+        found = {}
+        for value, layout in zip((inputs, target), layouts, strict=True):
+            parts = leaves(value) | dict(sequences_in(value, self.rows))
+            for path, dim in (dict.fromkeys(layout.lists, 0) | layout.dims).items():
+                part = parts[path].tensor if isinstance(parts[path], Chunk) else parts[path]
+                found[id(part)] = part, dim
+        return found
+
+    def _can_pad(self) -> bool:
+        with suppress(Exception):  # the runs will tell what is wrong with the batch
+            return any(_is_unpadded(whole) for whole, _ in self._with_rows.values())
+        return False
+
+
+def _is_unpadded(value: Any) -> bool:
+    """Whether this may be a mask that hides nothing, or lengths that are all the same."""
+    if not isinstance(value, Tensor) or value.requires_grad or len(found := value.unique()) != 1:
+        return False
+    return found.item() in (0, 1) or (not value.is_floating_point() and found.item() > 0)
+
+
+def _pad(rows: Tensor) -> None:
+    """In the later rows, flip the end of a mask, or take one off a length."""
+    end = rows[len(rows) // 2 :]
+    end = end[..., end.size(-1) // 2 :] if end.dim() > 1 else end
+    end.copy_((end.long() - 1).abs())

@@ -1,0 +1,94 @@
+"""Models that are right on one batch by luck, and the batches that `verify` makes from it."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import mse_loss
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+import pipeviz as pv
+from tests.engine.helpers import Fn, assert_same, linear, pipeline, rows
+from tests.engine.test_verify_state import With, around, verdicts, wrong
+
+
+def after(function, x, target, loss_fn=mse_loss):
+    return pv.verify(pipeline(nn.Sequential(Fn(function), linear())), x, target, loss_fn)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.long, torch.float64])
+@pytest.mark.parametrize("shape", [(8,), (8, 4)])
+def test_a_masked_mean_while_nothing_is_masked(dtype, shape):
+    def masked_mean(output, mask):
+        return (output.square().view(*mask.shape, -1).mean(-1) * mask).sum() / mask.sum().clamp(1)
+
+    mask = torch.ones(shape, dtype=dtype)
+    report = after(torch.tanh, rows(), mask, masked_mean)
+    assert verdicts(report) == ["matches", "differs", "differs"] and "a mask" in report.reason
+    assert mask.all()
+
+
+@pytest.mark.parametrize("count", [8, 1])
+def test_the_first_rows_task_for_all_rows(count):
+    batch = rows(), torch.zeros(count, dtype=torch.long)
+    report = after(lambda it: it[0] * (1 + it[1][0]), batch, rows())
+    assert (report.ok, report.layer) == ((False, "0") if count == 8 else (True, None))
+
+
+@pytest.mark.parametrize("total_length", [None, 3])
+def test_padding_to_each_micro_batchs_longest_row(total_length):
+    def pooled(batch):
+        packed = pack_padded_sequence(*batch)  # the lengths must stay sorted
+        return pad_packed_sequence(packed, total_length=total_length)[0].mean(0)
+
+    batch = pv.Chunk(rows(24).view(3, 8, 4), dim=1), torch.full((8,), 3)
+    report = after(pooled, batch, rows())
+    assert report.ok == bool(total_length) and not report.notes
+
+
+def test_a_fault_that_needs_a_micro_batch_of_one_row():
+    report = around(Fn(lambda x: x if len(x) == 1 else x.tanh()))
+    assert report.layer == "1" and "on a batch of 5 rows" in report.reason
+
+
+def test_a_batch_that_the_plain_model_cannot_take_gets_a_note():
+    report = around(Fn(lambda x: x.view(-1, 2, 4).flip(1).flatten(0, 1)))
+    assert report.ok and "Nothing was checked on a batch of 5 rows" in report.notes[0]
+
+
+def test_a_fault_that_needs_another_order():
+    ascending = rows().sort(0).values
+    report = after(lambda x: x.cummax(0).values, ascending, rows())
+    assert report.layer == "0" and "another order" in report.reason
+
+
+def test_lists_with_an_entry_for_each_row_keep_to_their_rows():
+    def check(batch):
+        assert batch["x"][:, 0].tolist() == batch["firsts"]
+        return batch["x"]
+
+    def loss_fn(output, boxes):
+        return mse_loss(output, torch.stack([each.mean(0) for each in boxes]))
+
+    x, boxes = rows(), [rows(at + 2) for at in range(8)]
+    batch = {"x": x, "firsts": x[:, 0].tolist()}
+    report = after(check, batch, boxes, loss_fn)
+    assert report.ok and verdicts(report) == ["matches"] * 3 and not report.notes
+    assert_same(batch["firsts"], x[:, 0].tolist())
+
+
+def test_a_refusal_of_another_batch_is_told_and_not_raised():
+    report = around(Fn(lambda x: x.squeeze().transpose(0, 1).T))
+    assert report.ok and verdicts(report) == ["refuses"] * 3
+    assert "pipe(x) refuses to run it on a batch of 5 rows" in str(report).splitlines()[0]
+
+
+def test_a_branch_behind_many_weights_that_start_at_zero():
+    gates = nn.ParameterList(torch.zeros(4, dtype=torch.float64) for _ in range(4))
+    layer = With(lambda it, x: x + it.gates[0] * it.gates[1] * it.gates[2] * x.mean(0), gates=gates)
+    assert not around(layer)
+
+
+def test_code_that_mixes_the_rows_only_in_eval():
+    layer = With(lambda it, x: x if it.training else x - x.mean(0))
+    report = around(layer)
+    assert (wrong(report), report.layer) == ([("in eval", "output")], "1") and layer.training
