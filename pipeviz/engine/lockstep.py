@@ -35,17 +35,19 @@ def run_in_lockstep(call: Call, microbatches: list[MicroBatch]) -> list[MicroBat
         for clock in clock_cycles(len(microbatches), stages):
             tasks = {j: ForwardTask(call, j, i, microbatches[i]) for i, j in clock}
             for i, j in clock:
-                tasks[j].copy_inputs(portals[i])
-                _join(tasks[j], phonies[j])
-                tasks[j].wait_for_inputs()
+                with tasks[j].as_current():
+                    tasks[j].copy_inputs(portals[i])
+                    _join(tasks[j], phonies[j])
+                    tasks[j].wait_for_inputs()
 
             workers.run({j: partial(call.context.run, task.compute) for j, task in tasks.items()})
 
             for i, j in clock:
-                tasks[j].wait_for_outputs()
-                _recompute(tasks[j], phonies[j])
-                phonies[j] = _fork(tasks[j])
-                microbatches[i] = tasks[j].send(portals[i])
+                with tasks[j].as_current():
+                    tasks[j].wait_for_outputs()
+                    _recompute(tasks[j], phonies[j])
+                    phonies[j] = _fork(tasks[j])
+                    microbatches[i] = tasks[j].send(portals[i])
     return microbatches
 
 
@@ -56,8 +58,7 @@ def _join(task: ForwardTask, phony: Tensor | None) -> None:
     if must_join_late(task.call, task.id.stage, task.tensors):
         task.layers.before_layer = LateJoin(task.call, task.id.stage, phony)
     else:
-        with task.plumbing():
-            task.tensors = join_all(task.tensors, phony, purpose="order")
+        task.tensors = join_all(task.tensors, phony, purpose="order")
 
 
 def _fork(task: ForwardTask) -> Tensor | None:
@@ -65,8 +66,7 @@ def _fork(task: ForwardTask) -> Tensor | None:
     is_last = task.id.microbatch == task.call.microbatches - 1
     if is_last or not task.took_floats or "dependencies" in task.call.without:
         return None
-    with task.plumbing():
-        task.tensors, phony = fork_all(task.tensors, purpose="order")
+    task.tensors, phony = fork_all(task.tensors, purpose="order")
     return phony
 
 
@@ -74,8 +74,7 @@ def _recompute(task: ForwardTask, joined: Tensor | None) -> None:
     """In backward, a checkpointed task will first run its layers again."""
     if task.recomputation is None:
         return
-    with task.plumbing():
-        task.tensors = add_recompute(task.tensors, task.recomputation)
+    task.tensors = add_recompute(task.tensors, task.recomputation)
     if joined is not None and joined.grad_fn:
         # When backward reaches the earlier task, it is done with this one's activations.
         joined.grad_fn.register_prehook(task.recomputation.forgetter())

@@ -109,14 +109,15 @@ class _Step:
         task = ForwardTask(self.call, j, i, self.microbatches[i])
         self.microbatches[i] = task.data.emptied()
 
-        task.copy_inputs(portals)
-        task.wait_for_inputs()
-        for link in held.incoming:
-            link.drop_data()  # Copy has it now
         share = partial(self.loss.share, i, rehearse=self.rehearse)
-        task.compute(share if j == self.last_stage else None)
-        task.wait_for_outputs()
-        outputs = task.send(portals)
+        with task.as_current():
+            task.copy_inputs(portals)
+            task.wait_for_inputs()
+            for link in held.incoming:
+                link.drop_data()  # Copy has it now
+            task.compute(share if j == self.last_stage else None)
+            task.wait_for_outputs()
+            outputs = task.send(portals)
 
         held.task_id, held.recomputation = task.id, task.recomputation
         if j == self.last_stage:

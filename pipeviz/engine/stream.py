@@ -22,6 +22,7 @@ class NoStream:
 
 
 Stream = Any  # a NoStream, or a stream of torch's
+NOTHING_TO_ENTER = nullcontext()
 
 # Newer versions of `torch.mps` have streams, but with another interface than the rest.
 _WITHOUT_STREAMS = ("cpu", "mps")
@@ -34,6 +35,7 @@ def stream_module(device: torch.device) -> Any:
     return module if hasattr(module, "current_stream") else None
 
 
+@functools.cache
 def is_accelerator(device: torch.device) -> bool:
     """Whether the device works on its own, behind the Python code that feeds it."""
     return device.type not in ("cpu", "meta")
@@ -90,7 +92,7 @@ def _lasting_stream(device: torch.device, purpose: object) -> Stream:
 def use_stream(stream: Stream) -> AbstractContextManager[Any]:
     """Send this thread's work to `stream`."""
     if isinstance(stream, NoStream):
-        return nullcontext()
+        return NOTHING_TO_ENTER
     return stream_module(stream.device).stream(stream)
 
 

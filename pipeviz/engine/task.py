@@ -54,7 +54,7 @@ class ForwardTask:
     def tensors(self, tensors: list[Tensor]) -> None:
         self.data = self.data.holding(tensors)
 
-    def plumbing(self) -> AbstractContextManager[None]:
+    def as_current(self) -> AbstractContextManager[None]:
         """The plumbing that is made in this block belongs to this task."""
         return assigned(current_task, self.id)
 
@@ -62,13 +62,13 @@ class ForwardTask:
         """Bring the inputs to this stage's device, from the previous stage and from the portals."""
         stage, routes = self.id.stage, self.call.partition.routes
         here = self._copy_stream(stage)
-        with self.plumbing():
-            if stage == 0:
-                self.tensors = [tensor.to(here.device) for tensor in self.tensors]
-            else:
-                there = self._copy_stream(stage - 1)
-                self.tensors = transport.copy(self.tensors, there, here, **self._carried_skips())
-            for key in [key for key in portals if routes[key].destination == stage]:
+        if stage == 0:
+            self.tensors = [tensor.to(here.device) for tensor in self.tensors]
+        else:
+            there = self._copy_stream(stage - 1)
+            self.tensors = transport.copy(self.tensors, there, here, **self._carried_skips())
+        for key in list(portals):
+            if routes[key].destination == stage:
                 portal, phony = portals.pop(key)
                 phony = portal.copy(self._copy_stream(routes[key].source), here, phony)
                 self.data.skips[key] = portal.orange(phony)
@@ -104,16 +104,14 @@ class ForwardTask:
     def send(self, portals: Portals) -> MicroBatch:
         """Put the stashed skips into portals, and return the rest for the next stage."""
         if "portals" not in self.call.without:
-            with self.plumbing():
-                for key, skip in self.data.skips.items():
-                    portal = skip_portal(key.name, skip)
-                    portals[key] = portal, portal.blue()
+            for key, skip in self.data.skips.items():
+                portal = skip_portal(key.name, skip)
+                portals[key] = portal, portal.blue()
             self.data.skips = {}
         return self.data
 
     def _wait(self, source: streams.Stream, waiter: streams.Stream) -> None:
-        with self.plumbing():
-            self.tensors = transport.wait(self.tensors, source, waiter)
+        self.tensors = transport.wait(self.tensors, source, waiter)
 
     def _copy_stream(self, stage: int) -> streams.Stream:
         return self.call.copy_stream(stage, self.id.microbatch)
@@ -121,5 +119,7 @@ class ForwardTask:
     def _carried_skips(self) -> dict[str, Any]:
         """For the record: without portals, skips ride along with the main lane."""
         keys, routes = self.data.skips, self.call.partition.routes
+        if not keys:
+            return {}
         names, ends = [key.name for key in keys], [routes[key].destination for key in keys]
-        return {"carried": names, "carried_to": ends} if keys else {}
+        return {"carried": names, "carried_to": ends}

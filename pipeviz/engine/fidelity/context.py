@@ -1,10 +1,10 @@
 """torch keeps `no_grad`, autocast and the like per thread. This carries them to other threads."""
 
 import contextvars
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
 from itertools import compress
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -66,14 +66,13 @@ class CallerContext:
                 stack.enter_context(sdpa_kernel(list(compress(_KERNELS, self._attention_kernels))))
             return self._variables.copy().run(function)
 
-    @contextmanager
-    def for_backward(self) -> Iterator[None]:
+    def for_backward(self) -> AbstractContextManager[Any]:
         """Leave autocast, as a training loop does before it calls `backward()`."""
-        with ExitStack() as stack:
-            for kind, (enabled, _) in self._autocast.items():
-                if enabled:
-                    stack.enter_context(torch.autocast(kind, enabled=False))
-            yield
+        stack = ExitStack()
+        for kind, (enabled, _) in self._autocast.items():
+            if enabled:
+                stack.enter_context(torch.autocast(kind, enabled=False))
+        return stack
 
 
 def _attention_kernels() -> list[bool]:

@@ -2,12 +2,13 @@
 
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
+from pipeviz.engine import stream as streams
 from pipeviz.engine import torch_internals
 from pipeviz.engine.fidelity.randomness import global_generators
 from pipeviz.engine.fidelity.randomness.task_rng import TaskRng, current_rng, new_seed
@@ -109,6 +110,6 @@ class Guards:
 
     def _autograd_on_this_thread(self, task_id: TaskId) -> AbstractContextManager[Any]:
         """A device's own autograd thread would wait for ever for the locks that the task holds."""
-        if self._devices[task_id.stage].type == "cpu":
-            return nullcontext()
-        return torch.autograd.set_multithreading_enabled(False)
+        if streams.is_accelerator(self._devices[task_id.stage]):
+            return torch.autograd.set_multithreading_enabled(False)
+        return streams.NOTHING_TO_ENTER

@@ -23,9 +23,9 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from pipeviz.engine import torch_internals
 from pipeviz.engine.graph.plumbing import Gradient
 from pipeviz.engine.graph.reentrant import gradients_by_accumulation, is_reentrant
-from pipeviz.engine.graph.walk import leaf_of, walk
+from pipeviz.engine.graph.walk import walk
 from pipeviz.engine.runtime.observer import NOBODY, current_observer
-from pipeviz.engine.torch_internals import Node
+from pipeviz.engine.torch_internals import AccumulateGrad, Node
 
 Seeded = list[tuple[GradientEdge, Tensor]]  # places in the graph, and the gradients arriving there
 
@@ -41,16 +41,17 @@ class Backward:
         input_nodes = {edge.node for edge in inputs}
         # Parameters, and anything else that the task read and that wants a gradient.
         self._weight_nodes = [
-            node for node in self.nodes if leaf_of(node) is not None and node not in input_nodes
+            node for node in self.nodes if type(node) is AccumulateGrad and node not in input_nodes
         ]
-        self._is_reentrant = any(map(is_reentrant, self.nodes))
+        one_of_each = {type(node): node for node in self.nodes}.values()
+        self._is_reentrant = any(map(is_reentrant, one_of_each))
         if self._is_reentrant:  # the layers inside are not in the graph until backward runs them
             hidden = [torch_internals.leaf_edge(it).node for it in parameters if it.requires_grad]
             self._weight_nodes = list(dict.fromkeys(self._weight_nodes + hidden))
         self.weights: list[Tensor] = [node.variable for node in self._weight_nodes]
         # A tensor that the layers captured from outside has a graph that every task needs.
         # Dropping this object frees the rest, so only `torch.compile` cares.
-        self._keeps_graph = not any(map(torch_internals.is_compiled_node, self.nodes))
+        self._keeps_graph = not any(map(torch_internals.is_compiled_node, one_of_each))
         self._branch_seeds: Seeded = []
         self._half_done: list[tuple[Node, Sequence[Gradient], list[int]]] = []
         self._of_weights: Sequence[Gradient] | None = None

@@ -43,8 +43,9 @@ def arrived(links: Iterable[Link]) -> Seeded:
 def refuse_shortcuts(nodes: Iterable[Node], task_id: TaskId) -> None:
     """Raise a RuntimeError if a task's graph reaches into another's, past the links."""
     for tag in map(tag_of, nodes):
-        other = tag.task_id if tag else None
-        if tag is None or other is None or other.origin is not task_id.origin:
+        if tag is None or (other := tag.task_id) is task_id:
+            continue
+        if other is None or other.origin is not task_id.origin:
             continue
         if other.stage != task_id.stage or (
             tag.kind != "op" and other.microbatch != task_id.microbatch

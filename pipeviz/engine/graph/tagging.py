@@ -11,10 +11,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pipeviz.engine import torch_internals
-from pipeviz.engine.graph.walk import walk
 from pipeviz.engine.runtime.task_id import TaskId
-from pipeviz.engine.torch_internals import Node
+from pipeviz.engine.torch_internals import Node, is_profiling, next_node_number, node_number, set_node_number
 from pipeviz.trace.graph import NodeKind
 
 _TAG = "pipeviz.tag"
@@ -51,14 +49,14 @@ class NodeTagger:
         self._inputs = {tensor.grad_fn for tensor in inputs}
         # Each layer's tag, and the number of its first node.
         self._tags = [Tag("op", task_id)]
-        self._first_numbers = [torch_internals.next_node_number()]
+        self._first_numbers = [next_node_number()]
 
     def close(self) -> None:
         """The task has ended. Copies of its context live on, and must not hold its graph."""
         self.task_id, self._inputs = None, set()
 
     def begin_layer(self, name: str | None) -> None:
-        self._first_numbers.append(torch_internals.next_node_number())
+        self._first_numbers.append(next_node_number())
         self._tags.append(Tag("op", self.task_id, name))
 
     @contextmanager
@@ -76,19 +74,19 @@ class NodeTagger:
     def adopt(self, plumbing: Node) -> None:
         """Plumbing that is made among this task's layers ranks with them."""
         self._claim([source for source, _ in plumbing.next_functions])
-        torch_internals.set_node_number(plumbing, torch_internals.node_number(plumbing) + _rise())
+        set_node_number(plumbing, node_number(plumbing) + _rise())
 
-    def _claim(self, roots: Iterable[Node | None]) -> None:
-        first, end, rise = self._first_numbers[0], torch_internals.next_node_number(), _rise()
-
-        def is_new(node: Node) -> bool:
-            is_made_here = first <= torch_internals.node_number(node) < end
-            return is_made_here and node not in self._inputs and _TAG not in node.metadata
-
-        for node in walk(roots, is_new):
-            number = torch_internals.node_number(node)
-            set_tag(node, self._tags[bisect_right(self._first_numbers, number) - 1])
-            torch_internals.set_node_number(node, number + rise)
+    def _claim(self, unvisited: list[Node | None]) -> None:
+        starts, end, rise = self._first_numbers, next_node_number(), _rise()
+        for node in unvisited:  # it grows as we go
+            if node is None or not starts[0] <= (number := node_number(node)) < end:
+                continue
+            notes = node.metadata
+            if _TAG not in notes and node not in self._inputs:
+                notes[_TAG] = self._tags[bisect_right(starts, number) - 1]
+                set_node_number(node, number + rise)
+                for source, _ in node.next_functions:
+                    unvisited.append(source)
 
 
 current_tagger: ContextVar[NodeTagger | None] = ContextVar("tagger", default=None)
@@ -109,4 +107,4 @@ def enter_layer(task_id: TaskId, name: str | None) -> None:
 
 def _rise() -> int:
     # The profiler pairs forward with backward operators by their numbers.
-    return 0 if torch_internals.is_profiling() else _ABOVE_PLUMBING
+    return 0 if is_profiling() else _ABOVE_PLUMBING

@@ -9,6 +9,7 @@ Each Wait makes the stream on its right wait for the one on its left; backward, 
 On the CPU neither has anything to do, but both stay, so that the graph is the same everywhere.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,8 @@ from pipeviz.engine.graph.plumbing import (
 )
 from pipeviz.engine.stream import NoStream, Stream
 from pipeviz.engine.torch_internals import under_function_transform
+
+_name_of = functools.cache(str)
 
 
 class Copy(Plumbing):
@@ -84,7 +87,7 @@ def copy(
         moved = substitute(tensors, others, streams.transfer(others, source, destination))
     if not lanes and (source.device == destination.device or under_function_transform()):
         return moved
-    details |= {"source": str(source.device), "destination": str(destination.device)}
+    details |= {"source": _name_of(source.device), "destination": _name_of(destination.device)}
     copies = Copy.make(source, destination, *lanes, about=tensors, **details)
     return substitute(moved, lanes, copies[: len(lanes)])
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
-from pipeviz.engine.torch_internals import Node
+from pipeviz.engine.torch_internals import AccumulateGrad, Node
 
 
 def walk(roots: Iterable[Node | None], enter: Callable[[Node], bool] | None = None) -> list[Node]:
@@ -23,4 +23,4 @@ def walk(roots: Iterable[Node | None], enter: Callable[[Node], bool] | None = No
 
 def leaf_of(node: Node) -> Tensor | None:
     """The tensor whose `.grad` this node fills, if it is such a node."""
-    return node.variable if type(node).__name__ == "AccumulateGrad" else None
+    return node.variable if type(node) is AccumulateGrad else None

@@ -6,7 +6,7 @@ is one that Python's collector cannot see.
 
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 from pipeviz.engine import stream as streams
 from pipeviz.engine import torch_internals
@@ -50,6 +50,7 @@ class Call:
         self._first_trainable: dict[int, str | None] = {}
 
         self.without = set(settings.without)
+        self.has_streams = any(map(streams.stream_module, partition.devices))
         self.compute_streams = list(map(streams.current_stream, partition.devices))
         # `torch.func` supports neither our nodes nor our streams, and needs none: `to` waits.
         if torch_internals.under_function_transform():
@@ -90,9 +91,12 @@ class Call:
         """The stream for the copies into and out of one task."""
         return streams.copy_stream(self.compute_streams[stage], stage, microbatch)
 
-    @contextmanager
-    def on_streams(self, action: Action) -> Iterator[None]:
+    def on_streams(self, action: Action) -> AbstractContextManager[None]:
         """Run one of `step`'s actions on its stage's stream, without holding up another stage's."""
+        return self._on_streams(action) if self.has_streams else streams.NOTHING_TO_ENTER
+
+    @contextmanager
+    def _on_streams(self, action: Action) -> Iterator[None]:
         stage, _, microbatch = action
         with ExitStack() as stack:
             if action.rule.takes_gradient:
@@ -116,7 +120,7 @@ def calling(
         call = Call(partition, settings, microbatches, schedule)
         if call.guards.statistics:
             stack.enter_context(call.guards.statistics.deferring())
-        if schedule and any(map(streams.stream_module, partition.devices)):
+        if schedule and call.has_streams:
             stack.enter_context(torch_internals.allowing_leaves_on_other_streams())
         try:
             yield call

@@ -44,6 +44,9 @@ class Report:
         """A recompute task brought the dropped activations back."""
 
 
+_UNHEARD = nullcontext(Report())
+
+
 class Observer:
     """Hears about one pipeline call, or about the code outside any."""
 
@@ -64,7 +67,7 @@ class Observer:
         self, kind: Kind, task_id: TaskId | None, node: Node | None = None
     ) -> AbstractContextManager[Report]:
         """A task runs inside this block; `node` is the autograd node that started it."""
-        return nullcontext(Report())
+        return _UNHEARD
 
     def plumbing(
         self,

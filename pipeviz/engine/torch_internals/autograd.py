@@ -12,9 +12,10 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from pipeviz.engine.torch_internals.modes import unseen
-from pipeviz.engine.torch_internals.probing import needs
+from pipeviz.engine.torch_internals.probing import examples, needs
 
 Node = Any  # torch's stubs give it no usable type
+AccumulateGrad = type(examples()["Node"].next_functions[0][0])
 
 _RUN_BACKWARD = "torch.autograd.graph._engine_run_backward"
 

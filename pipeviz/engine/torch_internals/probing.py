@@ -29,7 +29,7 @@ def has(*names: str) -> bool:
     for name in names:
         if name not in PROBED:
             owner, *path = name.split(".")
-            found = _examples()[owner]
+            found = examples()[owner]
             for step in path:
                 found = getattr(found, step, _MISSING)
             PROBED[name] = found is not _MISSING
@@ -49,7 +49,8 @@ def needs(*names: str, otherwise: Callable[..., Any] | None = None) -> Callable[
 
 
 @functools.cache
-def _examples() -> dict[str, Any]:
+def examples() -> dict[str, Any]:
+    """One object of each kind on which names are looked for."""
     with torch.inference_mode(False), torch.enable_grad():
         node = torch.zeros((), device="cpu", requires_grad=True).clone().grad_fn
     operator = torch.ops.aten.clone.default

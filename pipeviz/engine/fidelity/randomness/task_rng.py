@@ -34,7 +34,12 @@ from pipeviz.engine.torch_internals import Operator
 
 _AT_ONCE = -1  # in place of a count: the bookmark was made after the task had fallen back
 
-_local = threading.local()
+
+class _OnThisThread(threading.local):
+    rng: "TaskRng | None" = None
+
+
+_local = _OnThisThread()
 _setting_up = threading.Lock()
 
 
@@ -94,7 +99,7 @@ class TaskRng:
         task: tuple[object, ...] = (),
         devices: Iterable[torch.device] = (),
     ) -> None:
-        self.seed, self.task, self.devices = seed, task, set(devices)
+        self.seed, self.task, self.devices = seed, task, frozenset(devices)
         self.count, self.is_needed = 0, True
         self.is_on_global = self.has_fallen_back = False
         self._is_replay = False
@@ -127,9 +132,8 @@ class TaskRng:
 
     @contextmanager
     def _serving(self) -> Iterator[None]:
-        with _setting_up:
-            can_serve = _set_up(frozenset(device.type for device in self.devices))
-        outer, _local.rng = current_rng(), self
+        can_serve = _set_up(self.devices)
+        outer, _local.rng = _local.rng, self
         try:
             with self._at_end, torch_internals.intercepting() if can_serve else nullcontext():
                 if not can_serve or _AT_ONCE in self._fell_back_at:
@@ -164,7 +168,7 @@ class TaskRng:
             return call.run_with(self._enclosing() if call.takes_generator else None)
         default = default_generator(call.device)
         if default is None:
-            self.devices.add(call.device)
+            self.devices |= {call.device}
             self.fall_back()
         self.count += 1
         own = call.generator
@@ -230,7 +234,7 @@ class TaskRng:
 
 def current_rng() -> TaskRng | None:
     """The random numbers that serve this thread."""
-    return getattr(_local, "rng", None)
+    return _local.rng
 
 
 class _RandomCall:
@@ -239,18 +243,15 @@ class _RandomCall:
     def __init__(
         self, operator: Operator, run: Callable[..., Any], args: Sequence[Any], kwargs: Any
     ) -> None:
-        self._run = run
-        self._names = _argument_names(operator)
-        self._args, self._kwargs = args, kwargs
-        arguments = dict(zip(self._names, args, strict=False)) | kwargs
-        tensor_devices = (value.device for value in args if isinstance(value, Tensor))
-        self.device = torch.device(kwargs.get("device") or next(tensor_devices, "cpu"))
-        self.takes_generator = "generator" in self._names
+        self._run, self._args, self._kwargs = run, args, kwargs
+        self._names = names = _argument_names(operator)
+        arguments = dict(zip(names, args, strict=False), **kwargs)
+        self.device = _device_of(args, kwargs)
+        self.takes_generator = "generator" in names
         self.generator: torch.Generator | None = arguments.get("generator")
         # Attention and recurrent kernels draw only for their dropout.
-        self.is_idle = self.device.type == "meta" or any(
-            name in self._names and not arguments.get(name) for name in ("dropout_p", "dropout")
-        )
+        rate = "dropout_p" if "dropout_p" in names else "dropout"
+        self.is_idle = self.device.type == "meta" or (rate in names and not arguments.get(rate))
 
     @property
     def draws_through_others(self) -> bool:
@@ -266,17 +267,27 @@ class _RandomCall:
         return self._run(*before, **self._kwargs | {"generator": generator})
 
 
+def _device_of(args: Sequence[Any], kwargs: Any) -> torch.device:
+    if device := kwargs.get("device"):
+        return torch.device(device)
+    for value in args:
+        if isinstance(value, Tensor):
+            return value.device
+    return torch.device("cpu")
+
+
 @functools.cache
 def _argument_names(operator: Operator) -> list[str]:
     return [argument.name for argument in torch_internals.schema(operator).arguments]
 
 
 @functools.cache
-def _set_up(device_types: frozenset[str]) -> bool:
+def _set_up(devices: frozenset[torch.device]) -> bool:
     """Make torch tell us of draws and of uses of the generators' state. False if it cannot."""
-    for device_type in {"cpu", *device_types}:
-        global_generators.announce_state_functions(device_type, _before_state_function)
-    return _interception() is not None
+    with _setting_up:
+        for device_type in {"cpu", *(device.type for device in devices)}:
+            global_generators.announce_state_functions(device_type, _before_state_function)
+        return _interception() is not None
 
 
 @functools.cache
