@@ -22,7 +22,7 @@ from pipeviz.engine.nested import tensors_in
 from pipeviz.engine.partition.devices import Device
 from pipeviz.engine.partition.module import PartitionedModule
 from pipeviz.engine.runtime.call import calling
-from pipeviz.engine.runtime.eager import never_compiled
+from pipeviz.engine.runtime.eager import run_eagerly
 from pipeviz.engine.runtime.settings import Settings
 from pipeviz.engine.step import run_step
 from pipeviz.schedules.schedule import Schedule, schedule_for
@@ -74,7 +74,7 @@ class GPipe(PartitionedModule):
         """Return what the plain model would for `inputs`. Autograd orders the backward pass."""
         return self._run(inputs)
 
-    @never_compiled
+    @run_eagerly
     def _run(self, inputs: Any) -> Any:
         settings, batch, sizes = self._prepare(inputs)
         partition = self._partition(batch, sizes)
@@ -85,7 +85,7 @@ class GPipe(PartitionedModule):
             call.observer.finished(tensors_in(output))
         return output
 
-    @never_compiled
+    @run_eagerly
     def step(
         self,
         x: Any,

@@ -12,10 +12,16 @@ from typing import NamedTuple
 from torch import Tensor
 
 from pipeviz.engine.runtime.task_id import TaskId
-from pipeviz.engine.torch_internals import Node, is_profiling, next_node_number, node_number, set_node_number
+from pipeviz.engine.torch_internals import (
+    Node,
+    is_profiling,
+    next_node_number,
+    node_number,
+    set_node_number,
+)
 from pipeviz.trace.graph import NodeKind
 
-_TAG = "pipeviz.tag"
+TAG = "pipeviz.tag"
 
 # Autograd runs the ready node with the highest number, and each thread counts from zero, so it
 # would hop between the stages by accident of their counts. With every layer's node ranked above all
@@ -34,11 +40,11 @@ class Tag(NamedTuple):
 
 
 def set_tag(node: Node, tag: Tag) -> None:
-    node.metadata[_TAG] = tag
+    node.metadata[TAG] = tag
 
 
 def tag_of(node: Node) -> Tag | None:
-    return node.metadata.get(_TAG)
+    return node.metadata.get(TAG)
 
 
 class NodeTagger:
@@ -82,8 +88,8 @@ class NodeTagger:
             if node is None or not starts[0] <= (number := node_number(node)) < end:
                 continue
             notes = node.metadata
-            if _TAG not in notes and node not in self._inputs:
-                notes[_TAG] = self._tags[bisect_right(starts, number) - 1]
+            if TAG not in notes and node not in self._inputs:
+                notes[TAG] = self._tags[bisect_right(starts, number) - 1]
                 set_node_number(node, number + rise)
                 for source, _ in node.next_functions:
                     unvisited.append(source)

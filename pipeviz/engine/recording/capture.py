@@ -12,10 +12,10 @@ from torch import Tensor
 
 from pipeviz.engine import torch_internals
 from pipeviz.engine.graph.recomputation import Slot
-from pipeviz.engine.graph.tagging import Tag, tag_of
-from pipeviz.engine.graph.walk import leaf_of
+from pipeviz.engine.graph.tagging import TAG, Tag, tag_of
+from pipeviz.engine.graph.walk import leaf_of, walk
 from pipeviz.engine.recording import describe
-from pipeviz.engine.recording.visits import VisitLog
+from pipeviz.engine.recording.visits import VisitLog, in_groups
 from pipeviz.engine.runtime.task_id import Origin, TaskId
 from pipeviz.trace.graph import Edge, Graph, Node, Saved, TensorInfo
 
@@ -73,6 +73,14 @@ class GraphCapture:
         """The task that made a captured node."""
         return self._tags[index].task_id
 
+    def is_reached_from(self, roots: list[torch_internals.Node]) -> bool:
+        """Whether a backward pass from `roots` would come to a captured node."""
+        if not self._tags:
+            return False
+        above = walk(roots, lambda node: self.index(node) is None)
+        below = [source for node in above for source, _ in node.next_functions if source]
+        return any(self.index(node) is not None for node in (*roots, *below))
+
     def add(self, roots: Iterable[torch_internals.Node | None], *, exits: bool = False) -> Found:
         """Capture what leads to `roots` and is not captured yet."""
         found, key = Found([], [], [], []), self._key
@@ -83,7 +91,7 @@ class GraphCapture:
             notes = node.metadata
             if key in notes:
                 return notes[key]
-            tag, index, leaf = tag_of(node) or _OUTSIDE, len(tags), None
+            tag, index, leaf = notes.get(TAG, _OUTSIDE), len(tags), None
             if tag is not reached_from or tag is _OUTSIDE:  # else it is one more node of a layer
                 if self._is_foreign(tag) and not self._whole:
                     return None
@@ -129,7 +137,7 @@ class GraphCapture:
         ranks = {number: rank for rank, number in enumerate(sorted(set(self._numbers)))}
         nodes = tuple(self._node(at, ranks[number]) for at, number in enumerate(self._numbers))
         data_edges = []
-        for source, output, target, position in zip(*[iter(self._links)] * 4, strict=True):
+        for source, output, target, position in in_groups(self._links, 4):
             # A tensor with no elements is a phony, whoever made it. A join takes any for one.
             is_phony = any(0 in each.shape for each in nodes[source].outputs[output : output + 1])
             if is_phony or (tags[target].kind == "join" and position == 0):

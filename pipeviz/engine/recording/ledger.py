@@ -38,6 +38,7 @@ class Ledger:
     def __init__(self, run: Run, schedule: Schedule | None) -> None:
         self._run = run
         self._held: list[tuple[_Stretch, str, _Memory]] = []
+        self._weights: set[int] = set()  # the ids of their storages' names
         self._borrowed: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         rows = schedule.rows if schedule else ()
         self._split = {(a.stage, a.microbatch) for row in rows for a in row if a.kind == "I"}
@@ -56,16 +57,14 @@ class Ledger:
         kept = {
             (task_id.stage, task_id.microbatch) for task_id, keeps in self.retained.items() if keeps
         }
-        weights = {id(memory[0]) for why, _, memory in self._held if why.kind == "parameters"}
         numbers: dict[tuple[int, int, int], int] = {}
         holdings = []
         for (kind, stage, microbatch, since, until), label, (storage, offset, size) in self._held:
-            if kind == "parameters" or id(storage) not in weights:
-                is_saved = kind in ("activations", "checkpoint_inputs")
-                if is_saved and since and since.action.kind == "F" and (stage, microbatch) in kept:
-                    until = None
-                number = numbers.setdefault((id(storage), offset, size), len(numbers))
-                holdings.append(Holding(kind, stage, microbatch, number, size, label, since, until))
+            is_saved = kind in ("activations", "checkpoint_inputs")
+            if is_saved and since and since.action.kind == "F" and (stage, microbatch) in kept:
+                until = None
+            number = numbers.setdefault((id(storage), offset, size), len(numbers))
+            holdings.append(Holding(kind, stage, microbatch, number, size, label, since, until))
         return tuple(holdings)
 
     def parameters(self, stages: Iterable[nn.Module]) -> None:
@@ -73,6 +72,7 @@ class Ledger:
             owned = [*stage.named_parameters(), *stage.named_buffers()]
             ready = [(name, tensor) for name, tensor in owned if not nn.parameter.is_lazy(tensor)]
             self._hold(_Stretch("parameters", index), ready)
+        self._weights = {id(storage) for _, _, (storage, _, _) in self._held}
 
     def borrowed(self, batch: Iterable[Tensor]) -> None:
         """The batch is the caller's: a stage is charged only for the rows of it that it holds."""
@@ -180,6 +180,8 @@ class Ledger:
         except (RuntimeError, NotImplementedError):  # sparse, or a wrapper with none of its own
             return None
         name, offset, size = weakref.ref(storage), 0, storage.nbytes()
+        if id(name) in self._weights:  # they are counted once, as parameters
+            return None
         if id(name) in self._borrowed:
             offset, size = (
                 int(tensor.storage_offset()),

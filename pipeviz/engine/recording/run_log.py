@@ -15,7 +15,6 @@ from pipeviz.engine import torch_internals
 from pipeviz.engine.graph.plumbing import Gradient
 from pipeviz.engine.graph.recomputation import Recomputation
 from pipeviz.engine.graph.tagging import Tag, tag_of
-from pipeviz.engine.graph.walk import walk
 from pipeviz.engine.microbatch import MicroBatch
 from pipeviz.engine.partition.partition import Partition
 from pipeviz.engine.recording import describe
@@ -219,7 +218,7 @@ class RunLog(Observer):
     def backward(self, roots: list[Node]) -> Iterator[None]:
         """Only as backward begins can we see what hand-made code did after its last plumbing."""
         index = self._capture.index
-        is_ours = len(self._capture) and any(index(node) is not None for node in walk(roots))
+        is_ours = self._capture.is_reached_from(roots)
         if is_ours and self.recording.is_listening:
             self.capture(roots, None)
         since = len(self.visits)

@@ -10,7 +10,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def never_compiled(function: Callable[P, T]) -> Callable[P, T]:
+def run_eagerly(function: Callable[P, T]) -> Callable[P, T]:
     """`torch.compiler.disable`, put off until needed: importing the compiler takes seconds."""
 
     @functools.wraps(function)

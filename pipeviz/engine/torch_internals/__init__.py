@@ -8,6 +8,7 @@ name in ``tests/engine/test_torch_internals.py``, where each name is also taken 
 from pipeviz.engine.torch_internals.autograd import *
 from pipeviz.engine.torch_internals.modes import *
 from pipeviz.engine.torch_internals.modules import *
+from pipeviz.engine.torch_internals.probing import AccumulateGrad as AccumulateGrad
 from pipeviz.engine.torch_internals.probing import UnsupportedTorch as UnsupportedTorch
 from pipeviz.engine.torch_internals.randomness import *
 from pipeviz.engine.torch_internals.tensors import *

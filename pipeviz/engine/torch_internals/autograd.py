@@ -12,10 +12,9 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from pipeviz.engine.torch_internals.modes import unseen
-from pipeviz.engine.torch_internals.probing import examples, needs
+from pipeviz.engine.torch_internals.probing import needs
 
 Node = Any  # torch's stubs give it no usable type
-AccumulateGrad = type(examples()["Node"].next_functions[0][0])
 
 _RUN_BACKWARD = "torch.autograd.graph._engine_run_backward"
 
@@ -64,11 +63,8 @@ def is_compiled_node(node: Node) -> bool:
 @needs("Node._input_metadata")
 def node_outputs(node: Node) -> tuple[tuple[torch.dtype, tuple[int, ...]], ...]:
     """The dtype and shape of what the node's forward returned."""
-    return tuple(map(_dtype_and_shape, node._input_metadata))
-
-
-def _dtype_and_shape(output: Any) -> tuple[torch.dtype, tuple[int, ...]]:
-    return output.dtype, () if output.is_nested_tensor else tuple(output.shape)
+    outputs = node._input_metadata
+    return tuple([(it.dtype, () if it.is_nested_tensor else tuple(it.shape)) for it in outputs])
 
 
 @functools.cache

@@ -29,7 +29,7 @@ def has(*names: str) -> bool:
     for name in names:
         if name not in PROBED:
             owner, *path = name.split(".")
-            found = examples()[owner]
+            found = _examples()[owner]
             for step in path:
                 found = getattr(found, step, _MISSING)
             PROBED[name] = found is not _MISSING
@@ -49,9 +49,12 @@ def needs(*names: str, otherwise: Callable[..., Any] | None = None) -> Callable[
 
 
 @functools.cache
-def examples() -> dict[str, Any]:
-    """One object of each kind on which names are looked for."""
+def _examples() -> dict[str, Any]:
     with torch.inference_mode(False), torch.enable_grad():
         node = torch.zeros((), device="cpu", requires_grad=True).clone().grad_fn
     operator = torch.ops.aten.clone.default
     return {"torch": torch, "Module": torch.nn.Module(), "Node": node, "Operator": operator}
+
+
+# The class of a leaf's node, which has no public name.
+AccumulateGrad = type(_examples()["Node"].next_functions[0][0])
