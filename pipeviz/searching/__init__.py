@@ -11,11 +11,15 @@ from collections.abc import Callable
 from pipeviz.console import progress_bar
 from pipeviz.schedules.schedule import Schedule
 from pipeviz.searching.setting import MemoryCap, Setting
+from pipeviz.searching.solution import is_less
 from pipeviz.searching.solver import solve
 from pipeviz.trace.bulk import collector_paused
 from pipeviz.trace.costs import Costs, check_number
 from pipeviz.trace.simulation import simulate
 from pipeviz.trace.wording import format_time
+
+# Up to so many stages × micro-batches, a search is repeated under each tighter cap that might help.
+_NEVER_WORSE_WITH_MORE = 64
 
 
 class SearchedSchedule(Schedule):
@@ -62,15 +66,33 @@ def search(
     multiplies the work. A long search shows a bar, unless `progress` is False.
     """
     setting = Setting(ranks, microbatches, costs, layout, stages_per_rank)
+    caps = [memory_cap]
+    if setting.microbatches * setting.stages <= _NEVER_WORSE_WITH_MORE:
+        caps += setting.caps_below(memory_cap)
+
     with progress_bar("Searching", progress) as report:
-        return best_within(setting, memory_cap, effort, report)
+
+        def search_under(at: int) -> SearchedSchedule:
+            return search_once(
+                setting, caps[at], effort, lambda share: report((at + share) / len(caps))
+            )
+
+        # A search can be luckier under a tighter cap, and what fits that cap fits this one too.
+        best = search_under(0)
+        bound = best.lower_bound
+        for at in range(1, len(caps)):
+            if not is_less(max(bound, setting.lower_bound(caps[at])), best.makespan):
+                break
+            best = min(best, search_under(at), key=lambda found: found.makespan)
+    best.lower_bound = bound if is_less(bound, best.makespan) else best.makespan
+    return best
 
 
 @collector_paused()
-def best_within(
+def search_once(
     setting: Setting, memory_cap: MemoryCap, effort: float, report: Callable[[float], None]
 ) -> SearchedSchedule:
-    """The result of `search`. `report` is told the share of the work that is done."""
+    """One search, under one cap. `report` is told the share of the work that is done."""
     if not 0 < check_number("effort", effort) <= 1e6:
         raise ValueError(f"effort must be above 0 and at most a million, not {effort!r}")
     problem, costs = setting.problem(memory_cap), setting.costs

@@ -53,7 +53,7 @@ class Bounds:
         for stages, limits in zip(problem.stages_of, self._limits, strict=True):
             area = 0.0
             for stage in stages:
-                forward, _, weights = self._trio(stage)
+                forward, _, weights = self._lanes_of_stage(stage)
                 area += forward.memory * problem.round_trip(stage) - weights.memory * weights.time
             if area:
                 time = problem.microbatches * area / limits.cap
@@ -121,17 +121,17 @@ class Bounds:
             last_ends[own[0][1]] = end - min(limits.after_last_input, weights + owed)
         return end
 
-    def _trio(self, stage: int) -> list[Lane]:
+    def _lanes_of_stage(self, stage: int) -> list[Lane]:
         return [self._problem.lanes[number] for number in self._problem.lanes_of(stage)]
 
     def _limits_of(self, rank: int) -> _Limits:
-        trios = [self._trio(stage) for stage in self._problem.stages_of[rank]]
+        stages = [self._lanes_of_stage(stage) for stage in self._problem.stages_of[rank]]
         # Memory is taken in steps, so the part of the cap above the last step is of no use.
-        step = gcd(*(lane.memory for trio in trios for lane in trio)) or 1
+        step = gcd(*(lane.memory for lanes in stages for lane in lanes)) or 1
         cap = self._problem.caps[rank] // step * step
-        forward = _most_per_byte((f.time, f.memory) for f, _, _ in trios)
-        backward = _most_per_byte((i.time + w.time, f.memory) for f, i, w in trios)
-        weights = _most_per_byte((w.time, -w.memory) for _, _, w in trios)
+        forward = _most_per_byte((f.time, f.memory) for f, _, _ in stages)
+        backward = _most_per_byte((i.time + w.time, f.memory) for f, i, w in stages)
+        weights = _most_per_byte((w.time, -w.memory) for _, _, w in stages)
         return _Limits(
             cap, forward, _time_for(cap, max(backward, weights)), _time_for(cap, weights)
         )
@@ -139,7 +139,7 @@ class Bounds:
     def _round_of(self, stage: int) -> tuple[int, float]:
         """How many micro-batches a stage can hold whole, and how soon one of them makes room."""
         problem = self._problem
-        forward, inputs, weights = self._trio(stage)
+        forward, inputs, weights = self._lanes_of_stage(stage)
         earlier = sum(problem.lanes[s].memory for s in problem.stages_of[forward.rank] if s < stage)
         room = problem.caps[forward.rank] - earlier
         at_once = room // forward.memory if forward.memory else problem.microbatches

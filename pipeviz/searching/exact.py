@@ -1,8 +1,8 @@
-"""The proof: go through all ways to begin a step, the one with the lowest bound first (A*).
+"""The proof: extend partial schedules task by task, the one with the lowest bound first (A*).
 
-The first that comes to its end is optimal. Two rules keep the number of beginnings small, and
-lose no optimal schedule: a rank never idles through a task that it could safely have done, and a
-beginning is dropped if another has done the same tasks no later.
+The first that comes to its end is optimal. Two rules keep their number small, and lose no optimal
+schedule: a rank never idles through a task that it could safely have done, and a partial schedule
+is dropped if another has done the same tasks no later.
 """
 
 from collections import defaultdict
@@ -13,44 +13,44 @@ from operator import le
 from typing import NamedTuple
 
 from pipeviz.searching.bounds import Bounds, Progress
-from pipeviz.searching.problem import NO_SOURCE, Problem, Rows
+from pipeviz.searching.problem import NO_SOURCE, Problem, TaskRows
 from pipeviz.searching.solution import is_less
 
 
-class _Beginning(NamedTuple):
+class _PartialSchedule(NamedTuple):
     progress: Progress
     passed_over: frozenset[int]  # lanes that wait until their rank has done something else
-    before: "_Beginning | None" = None
+    before: "_PartialSchedule | None" = None
     lane: int = 0  # of the task that led here from `before`
 
 
-def prove(problem: Problem, to_beat: float) -> Iterator[tuple[float, Rows | None]]:
+def prove(problem: Problem, to_beat: float) -> Iterator[tuple[float, TaskRows | None]]:
     """Ever higher lower bounds. The last is `to_beat`, or comes with the optimal rows."""
     bounds, arrivals = Bounds(problem), count()
-    start = _Beginning(Progress.at_start(problem), frozenset())
+    start = _PartialSchedule(Progress.at_start(problem), frozenset())
     # Among equal bounds, the one with the fewest tasks left goes first.
     queue = [(bounds.overall(), problem.tasks, next(arrivals), start)]
     seen: dict[tuple[int, ...], list[tuple[list[float], frozenset[int]]]] = defaultdict(list)
     while queue:
-        bound, left, _, beginning = heappop(queue)
+        bound, left, _, so_far = heappop(queue)
         if not left:
-            yield bound, _rows(problem, beginning)
+            yield bound, _rows(problem, so_far)
             return
         yield bound, None
-        times, rivals = _times(problem, beginning.progress), seen[beginning.progress.done]
-        if any(all(map(le, t, times)) and over <= beginning.passed_over for t, over in rivals):
+        times, others = _times(problem, so_far.progress), seen[so_far.progress.done]
+        if any(all(map(le, t, times)) and over <= so_far.passed_over for t, over in others):
             continue
-        rivals.append((times, beginning.passed_over))
-        for longer in _next_steps(problem, beginning):
+        others.append((times, so_far.passed_over))
+        for longer in _next_steps(problem, so_far):
             least = max(bound, bounds.after(longer.progress))
             if is_less(least, to_beat):
                 heappush(queue, (least, left - 1, next(arrivals), longer))
     yield to_beat, None
 
 
-def _next_steps(problem: Problem, beginning: _Beginning) -> Iterator[_Beginning]:
+def _next_steps(problem: Problem, so_far: _PartialSchedule) -> Iterator[_PartialSchedule]:
     """Find the task that could end first. Its rank does that, or one that starts before its end."""
-    progress, passed_over = beginning.progress, beginning.passed_over
+    progress, passed_over = so_far.progress, so_far.passed_over
     starts = {n: start for n, start in _ready(problem, progress) if n not in passed_over}
     while starts:
         end, soonest = min((start + problem.lanes[n].time, n) for n, start in starts.items())
@@ -60,7 +60,7 @@ def _next_steps(problem: Problem, beginning: _Beginning) -> Iterator[_Beginning]
         elsewhere = frozenset(n for n in passed_over if problem.lanes[n].rank != rank)
         for number in choices:
             further = _run(problem, progress, number, starts.pop(number))
-            yield _Beginning(further, elsewhere, beginning, number)
+            yield _PartialSchedule(further, elsewhere, so_far, number)
         # Idling can pay only if that task is an F, whose memory another stage of the rank needs.
         if kind != "F" or len(problem.stages_of[rank]) == 1:
             return
@@ -105,11 +105,11 @@ def _times(problem: Problem, progress: Progress) -> list[float]:
     ]
 
 
-def _rows(problem: Problem, beginning: _Beginning) -> Rows:
-    rows: Rows = [[] for _ in range(problem.ranks)]
-    while before := beginning.before:
-        number = beginning.lane
+def _rows(problem: Problem, so_far: _PartialSchedule) -> TaskRows:
+    rows: TaskRows = [[] for _ in range(problem.ranks)]
+    while before := so_far.before:
+        number = so_far.lane
         task = number * problem.microbatches + before.progress.done[number]
         rows[problem.lanes[number].rank].insert(0, task)
-        beginning = before
+        so_far = before
     return rows

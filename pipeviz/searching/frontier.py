@@ -1,4 +1,7 @@
-"""What memory buys: the search's result under a range of caps, beside the named schedules."""
+"""What memory buys: the search's result under a range of caps, beside the named schedules.
+
+The *knee* is the cap from which more memory no longer lowers the lower bound.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -7,8 +10,7 @@ from math import ceil, gcd, inf
 from typing import NamedTuple
 
 from pipeviz.schedules.named import schedule_title
-from pipeviz.searching import best_within
-from pipeviz.searching.bounds import Bounds
+from pipeviz.searching import search_once
 from pipeviz.searching.setting import Setting
 from pipeviz.searching.solution import is_less
 from pipeviz.trace.run import Run
@@ -58,18 +60,19 @@ def find_frontier(setting: Setting, effort: float, report: Callable[[float], Non
         for run, (_, rows) in zip(runs, setting.named, strict=True)
     ]
     work = max(sum(map(problem.time.__getitem__, row)) for row in setting.named[0][1])
-    floor = _bound(setting, None)
+    floor = setting.lower_bound(None)
     slowest = max(point.makespan for point in named)
     slowest += max(0.6 * (slowest - work), 0.04 * slowest)
 
-    # A bound costs far less than a search, so the bounds say where to look.
+    # The bounds say where to look.
     unit = gcd(*(lane.memory for lane in problem.lanes))
     possible = range(max(setting.least_caps), max(problem.caps) + 1, unit)
 
     def first_within(time: float) -> int:
-        return bisect_left(possible, True, key=lambda cap: not is_less(time, _bound(setting, cap)))
+        return bisect_left(
+            possible, True, key=lambda cap: not is_less(time, setting.lower_bound(cap))
+        )
 
-    # From the knee on, more memory no longer lowers the bound.
     low, knee = first_within(slowest), first_within(floor)
     near = [point.peak for point in named if point.peak <= 2.2 * possible[knee]]
     widest = max([min(ceil(1.25 * possible[knee] / unit) * unit, possible[-1]), *near])
@@ -82,6 +85,7 @@ def find_frontier(setting: Setting, effort: float, report: Callable[[float], Non
     caps = {cap for cap in caps if cap <= widest or any(point.peak == cap for point in named)}
     searched = _search_each(setting, sorted(caps), floor, effort, report)
     finer = possible[max(low - stride, 0) : knee : max(1, ceil((knee - low + stride) / _BOUNDS))]
+    # The run with the most kinds of task names all the costs.
     richest = max(runs, key=lambda run: len({event.kind for event in run.events}))
     assumptions = describe_axis(richest, "clock").assumptions
     return Frontier(
@@ -100,15 +104,11 @@ def _makespan(run: Run) -> float:
     return max(event.end for event in run.events)
 
 
-def _bound(setting: Setting, cap: int | None) -> float:
-    return setting.bound_on_step(Bounds(setting.problem(cap)).overall())
-
-
 def _bounds(
     setting: Setting, caps: Sequence[int], searched: Sequence[Searched]
 ) -> list[tuple[int, float]]:
     """The bounds at these caps and at the searched ones. A bound holds for lower caps too."""
-    bounds = {cap: _bound(setting, cap) for cap in caps}
+    bounds = {cap: setting.lower_bound(cap) for cap in caps}
     bounds |= {point.cap: point.lower_bound for point in searched}
     falling = sorted(bounds, reverse=True)
     return sorted(zip(falling, accumulate(map(bounds.__getitem__, falling), max), strict=True))
@@ -130,7 +130,7 @@ def _search_each(
     for cap in caps:
         bound = floor
         if is_less(floor, fastest):
-            found = best_within(setting, cap, effort, report_one)
+            found = search_once(setting, cap, effort, report_one)
             fastest, bound = min(fastest, found.makespan), found.lower_bound
         points.append(Searched(cap, fastest, bound if is_less(bound, fastest) else fastest))
     return points

@@ -1,6 +1,6 @@
 """First guesses: play the step through, and let each rank choose its next task by a simple rule.
 
-No one rule is best for all costs and caps, so the rule has a few knobs, and many are tried.
+No one rule is best for all costs and caps, so the rule has a few parameters, and many are tried.
 """
 
 from collections import deque
@@ -11,17 +11,17 @@ from math import inf
 from random import Random
 from typing import NamedTuple
 
-from pipeviz.searching.problem import Problem, Rows
+from pipeviz.searching.problem import Problem, TaskRows
 from pipeviz.searching.solution import Solution, timed
 
 
 class Rule(NamedTuple):
     """How a rank chooses. It steers by a timetable, in which micro-batches are evenly spaced."""
 
-    crowd: float  # how many are on their journey at once, as a share of what the cap allows
+    under_way: float  # the micro-batches in flight, as a share of what the cap allows
     slack: float  # a stage may have this many more under way than the timetable gives it
-    loyalty: float  # 0 takes the task that can start first; 1 and more keep to the timetable
-    patience: float  # a W fills a gap that is longer than this share of it
+    strictness: float  # 0 takes the task that can start first; 1 and more keep to the timetable
+    least_gap: float  # a W fills a gap that is longer than this share of it
 
 
 # Roomy caps want rules that never let a rank idle, and tight ones want rules that hold back. They
@@ -45,7 +45,8 @@ def guesses(problem: Problem) -> Iterator[Solution]:
     """Solutions without end: by the first rules, then by small changes to the best rule so far."""
     random, best_rule, shortest = Random(0), _FIRST_RULES[0], inf
     for number in count():
-        rule = _FIRST_RULES[number] if number < len(_FIRST_RULES) else _near(best_rule, random)
+        is_first = number < len(_FIRST_RULES)
+        rule = _FIRST_RULES[number] if is_first else _changed_a_little(best_rule, random)
         solution = timed(problem, _Play(problem, rule).to_the_end())
         assert solution, "only safe forwards are admitted, so there is no deadlock"
         if solution.makespan <= shortest:
@@ -53,15 +54,15 @@ def guesses(problem: Problem) -> Iterator[Solution]:
         yield solution
 
 
-def _near(rule: Rule, random: Random) -> Rule:
+def _changed_a_little(rule: Rule, random: Random) -> Rule:
     def change() -> float:
         return random.random() - 0.5
 
     return Rule(
-        rule.crowd * (1 + 0.3 * change()),
+        rule.under_way * (1 + 0.3 * change()),
         rule.slack + change(),
-        rule.loyalty * (1 + 1.5 * change()),
-        min(max(rule.patience + change(), 0), 1),
+        rule.strictness * (1 + 1.5 * change()),
+        min(max(rule.least_gap + change(), 0), 1),
     )
 
 
@@ -69,21 +70,22 @@ class _Play:
     """A step that is being played through."""
 
     def __init__(self, problem: Problem, rule: Rule) -> None:
-        self.problem, self.patience = problem, rule.patience
+        self.problem, self.least_gap = problem, rule.least_gap
         ranks, journey = range(problem.ranks), problem.journey
-        whole = problem.round_trip(0) or 1
-        fit = problem.caps[0] / (journey[0].memory or 1)
-        crowd = rule.crowd * min(fit, problem.microbatches, 3 * problem.stages)
+        whole_trip = problem.round_trip(0) or 1
+        most_that_fit = problem.caps[0] / (journey[0].memory or 1)
+        under_way = rule.under_way * min(most_that_fit, problem.microbatches, 3 * problem.stages)
         # In the timetable, a lane is this many micro-batches behind the first.
-        self.behind = [crowd * reached / whole for reached in problem.reached]
+        self.behind = [under_way * reached / whole_trip for reached in problem.reached]
         self.most_ahead = [
-            max(1, crowd * problem.round_trip(stage) / whole + rule.slack - 1)
+            max(1, under_way * problem.round_trip(stage) / whole_trip + rule.slack - 1)
             for stage in range(problem.stages)
         ]
-        self.pull = rule.loyalty * sum(lane.time for lane in problem.lanes) / problem.ranks
+        # What one micro-batch of distance from the timetable adds to a task's score.
+        self.pull = rule.strictness * sum(lane.time for lane in problem.lanes) / problem.ranks
         self.own = [[n for n, lane in enumerate(journey) if lane.rank == rank] for rank in ranks]
 
-        self.rows: Rows = [[] for _ in ranks]
+        self.rows: TaskRows = [[] for _ in ranks]
         self.done = [0] * len(problem.lanes)
         self.inbox: list[deque[float]] = [deque() for _ in journey]  # when inputs arrive
         self.inbox[0].extend([0] * problem.microbatches)
@@ -92,7 +94,7 @@ class _Play:
         self.owed: list[deque[int]] = [deque() for _ in ranks]  # the lanes of Ws to do
         self.room_after_owed = list(problem.caps)
 
-    def to_the_end(self) -> Rows:
+    def to_the_end(self) -> TaskRows:
         """Run the earliest of the ranks' choices, again and again."""
         choices: list[tuple[float, int] | None] = [None] * self.problem.ranks
         queue: list[tuple[tuple[float, int], int]] = []
@@ -105,7 +107,7 @@ class _Play:
             if not queue:
                 return self.rows
             choice, rank = heappop(queue)
-            # A rank changes its mind when a new input is on its way.
+            # A rank may have chosen again since, because a new input is on its way.
             affected = self.run(*choice) if choice is choices[rank] else ()
 
     def choose(self, rank: int) -> tuple[float, int] | None:
@@ -122,7 +124,7 @@ class _Play:
             weights = self.owed[rank][0]
             if (
                 choice is None
-                or choice[0] - now > self.patience * lanes[weights].time
+                or choice[0] - now > self.least_gap * lanes[weights].time
                 or lanes[choice[1]].memory > self.room[rank]
             ):
                 return now, weights

@@ -18,7 +18,7 @@ from pipeviz.schedules.actions import Action
 from pipeviz.schedules.kinds import KINDS, Kind
 
 # By rank, its tasks in order. Task k of lane n has the number n × microbatches + k.
-Rows = list[list[int]]
+TaskRows = list[list[int]]
 
 NO_SOURCE = -1
 
@@ -112,11 +112,11 @@ class Problem:
         """The most memory that a rank holds along its row."""
         return max(accumulate(map(self.memory.__getitem__, row)))
 
-    def fits(self, rows: Rows) -> bool:
+    def fits(self, rows: TaskRows) -> bool:
         """Whether every rank stays within its cap."""
         return all(self.peak(row) <= cap for row, cap in zip(rows, self.caps, strict=True))
 
-    def numbered(self, rows: Iterable[Iterable[Action]]) -> Rows:
+    def numbered(self, rows: Iterable[Iterable[Action]]) -> TaskRows:
         """The tasks of a schedule, with each B split and the micro-batches of each lane in turn."""
         numbers = {
             (lane.stage, lane.kind): iter(range(number * self.microbatches, self.tasks))
@@ -131,7 +131,7 @@ class Problem:
             for row in rows
         ]
 
-    def actions(self, rows: Rows) -> list[list[Action]]:
+    def actions(self, rows: TaskRows) -> list[list[Action]]:
         """Tasks as the rows of a schedule."""
         indices = range(self.microbatches)
         named = [Action(lane.stage, lane.kind, index) for lane in self.lanes for index in indices]

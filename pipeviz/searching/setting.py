@@ -9,7 +9,8 @@ from pipeviz.schedules.actions import Action
 from pipeviz.schedules.checks import check_size, positive
 from pipeviz.schedules.layouts import allows, check_layout, ranks_of_stages, usual_stages_per_rank
 from pipeviz.schedules.schedule import Schedule, named_schedules
-from pipeviz.searching.problem import Problem, Rows
+from pipeviz.searching.bounds import Bounds
+from pipeviz.searching.problem import Problem, TaskRows
 from pipeviz.trace.costs import (
     Costs,
     bytes_of,
@@ -35,7 +36,7 @@ class Setting:
         self.microbatches = positive("microbatches", microbatches)
         costs = check_costs(costs)
         self.layout, self._held = layout, _stages_per_rank(layout, held, self.ranks, costs)
-        stages = self.ranks * self._held
+        self.stages = stages = self.ranks * self._held
         check_size(3 * stages * self.microbatches, stages)
         self.costs = fitted(costs, stages)
         self.in_bytes = costs.activation_bytes is not None
@@ -54,14 +55,25 @@ class Setting:
         )
 
     @cached_property
-    def named(self) -> list[tuple[Schedule, Rows]]:
+    def named(self) -> list[tuple[Schedule, TaskRows]]:
         """The named schedules that exist for this layout and size, with their numbered tasks."""
         schedules = named_schedules(self.ranks, self.microbatches, self._held, self.layout)
         return [(schedule, self.uncapped.numbered(schedule.rows)) for schedule in schedules]
 
+    def caps_below(self, memory_cap: MemoryCap) -> list[int]:
+        """The tighter caps that work, downwards, if the cap is one number of micro-batches."""
+        cap, *others = self._caps(memory_cap)
+        if self.in_bytes or any(other != cap for other in others):
+            return []
+        return list(range(cap - 1, self._held - 1, -1))
+
+    def lower_bound(self, memory_cap: MemoryCap) -> float:
+        """No step ends before this under the cap. It costs far less than a search."""
+        return self.bound_on_step(Bounds(self.problem(memory_cap)).overall())
+
     def bound_on_step(self, bound: float) -> float:
         """A bound on the tasks alone, as one on a step that has an update and may have pairs."""
-        costs, stages = self.costs, range(len(self._rank_of_stage))
+        costs, stages = self.costs, range(self.stages)
         pair = sum(max(duration(costs, Action(s, kind, 0)) for s in stages) for kind in ("F", "B"))
         if costs.overlapped is not None and costs.overlapped < pair:
             bound *= costs.overlapped / pair  # as if every task gained what the best pair does

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from pipeviz.searching.problem import NO_SOURCE, Problem, Rows
+from pipeviz.searching.problem import NO_SOURCE, Problem, TaskRows
 
 _NOT_YET = -1.0
 
@@ -10,14 +10,14 @@ _NOT_YET = -1.0
 class Solution(NamedTuple):
     """Rows in which each task starts as early as it can."""
 
-    rows: Rows
+    rows: TaskRows
     ends: list[float]  # by task
     order: list[int]  # all tasks, each after those that it waits for
     makespan: float
     span: float  # the longest time from a rank's first start to its last end
 
 
-def timed(problem: Problem, rows: Rows) -> Solution | None:
+def timed(problem: Problem, rows: TaskRows) -> Solution | None:
     """The times of `rows`, or None if they deadlock."""
     time, source, delay = problem.time, problem.source, problem.delay
     ends = [_NOT_YET] * (problem.tasks + 1)

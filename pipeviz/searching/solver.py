@@ -1,8 +1,7 @@
-"""The search for a fast schedule under a memory cap: guess, improve, prove.
+"""The three parts of a search: guess, improve, prove.
 
-`greedy.py` guesses, `tabu.py` improves the best guesses, and `exact.py` tries all that is left.
-The search stops early when it reaches the lower bound of `bounds.py`. Its budgets count work and
-never seconds, so every machine finds the same schedule.
+The search stops early when it reaches the lower bound. Its budgets count work and never seconds,
+so every machine finds the same schedule.
 """
 
 import sys
@@ -15,19 +14,19 @@ from typing import NamedTuple, TypeVar
 from pipeviz.searching.bounds import Bounds
 from pipeviz.searching.exact import prove
 from pipeviz.searching.greedy import guesses
-from pipeviz.searching.problem import Problem, Rows
+from pipeviz.searching.problem import Problem, TaskRows
 from pipeviz.searching.solution import Solution, is_less, timed
 from pipeviz.searching.tabu import walk
 
-ALWAYS_OPTIMAL = 16  # up to so many stages × micro-batches, the proof runs to its end
-# Above that, how many beginnings the proof may try, by the most tasks that the problem has.
-_BEGINNINGS = {72: 25_000, 100: 8000, 400: 1500}
+_ALWAYS_OPTIMAL = 16  # up to so many stages × micro-batches, the proof runs to its end
+# Above that, how many partial schedules the proof may try, by the most tasks in the problem.
+_PARTIAL_SCHEDULES = {72: 25_000, 100: 8000, 400: 1500}
 
 Item = TypeVar("Item")
 
 
 def solve(
-    problem: Problem, known: Iterable[Rows], effort: float, report: Callable[[float], None]
+    problem: Problem, known: Iterable[TaskRows], effort: float, report: Callable[[float], None]
 ) -> tuple[Solution, float]:
     """A solution no slower than the `known` ones, and a time before which none can end.
 
@@ -36,30 +35,32 @@ def solve(
     budget, better = _Budget.of(problem, effort), partial(_better, problem)
     bound = Bounds(problem).overall()
 
-    def first(items: Iterable[Item], most: int, since: float, until: float) -> Iterator[Item]:
+    def take(items: Iterable[Item], most: int, since: float, until: float) -> Iterator[Item]:
+        """At most so many items, while the progress goes from `since` to `until`."""
         for number, item in enumerate(islice(items, most), 1):
             yield item
             report(since + (until - since) * number / most)
 
     # Guess.
     starts = [solution for rows in known if (solution := timed(problem, rows))]
-    starts += first(guesses(problem), budget.guesses, 0, 0.4)
+    starts += take(guesses(problem), budget.guesses, 0, 0.4)
     best = reduce(better, starts)
 
     # Improve.
-    for moved in first(_walks(problem, starts), budget.moves, 0.4, 0.85):
+    for moved in take(_walks(problem, starts), budget.moves, 0.4, 0.85):
         if not is_less(bound, best.makespan):
             break
         best = better(best, moved)
 
     # Prove.
-    for higher, rows in first(prove(problem, best.makespan), budget.beginnings, 0.85, 0.9):
+    proof = prove(problem, best.makespan)
+    for higher, rows in take(proof, budget.partial_schedules, 0.85, 0.9):
         bound = higher
         if rows and (optimal := timed(problem, rows)):
             best = better(best, optimal)
 
     # A rank that ends early can begin its next step early, so shorten the ranks' own spans too.
-    best = reduce(better, first(_span_walks(problem, best), budget.moves // 4, 0.9, 1), best)
+    best = reduce(better, take(_span_walks(problem, best), budget.moves // 4, 0.9, 1), best)
     return best, bound if is_less(bound, best.makespan) else best.makespan
 
 
@@ -68,7 +69,7 @@ class _Budget(NamedTuple):
 
     guesses: int
     moves: int
-    beginnings: int
+    partial_schedules: int
 
     @classmethod
     def of(cls, problem: Problem, effort: float) -> "_Budget":
@@ -76,12 +77,12 @@ class _Budget(NamedTuple):
         tasks = problem.tasks
         moves_in_a_second = 600_000 // (tasks + 600)
         moves = min(8 * tasks, max(moves_in_a_second, min(250, 4_000_000 // tasks)))
-        beginnings = next((most for size, most in _BEGINNINGS.items() if tasks <= size), 0)
-        is_small = problem.stages * problem.microbatches <= ALWAYS_OPTIMAL
+        tries = next((most for size, most in _PARTIAL_SCHEDULES.items() if tasks <= size), 0)
+        is_small = problem.stages * problem.microbatches <= _ALWAYS_OPTIMAL
         return cls(
             ceil(effort * min(24, 580_000 / tasks)),
             ceil(effort * moves),
-            sys.maxsize if is_small else ceil(effort * beginnings),
+            sys.maxsize if is_small else ceil(effort * tries),
         )
 
 

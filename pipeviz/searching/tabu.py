@@ -19,7 +19,7 @@ from pipeviz.searching.solution import Solution, is_less, timed
 
 _REACH = 4  # how far into a stretch a move reaches
 _STRETCHES = 8  # how many are looked at in one step
-_MEMORY = 8  # a move stays tabu for this many steps, up to twice as many
+_TABU_STEPS = 8  # a move stays tabu for this many steps, up to twice as many
 _PATIENCE = 100  # steps without a record
 
 
@@ -67,7 +67,7 @@ def walk(problem: Problem, now: Solution, seed: int, since: Sequence[float]) -> 
             if moved := _after(problem, now, move):
                 now = moved
                 for first, second in move.swapped:
-                    tabu_until[second, first] = step + _MEMORY * (1 + random.random())
+                    tabu_until[second, first] = step + _TABU_STEPS * (1 + random.random())
                 break
         yield now
 

@@ -2,14 +2,13 @@
 
 import pickle
 import re
-from contextlib import suppress
 from math import inf
 from random import Random
 
 import pytest
 
 import pipeviz as pv
-from pipeviz.schedules.named import RECIPES
+from pipeviz.schedules.schedule import named_schedules
 from pipeviz.searching.bounds import Bounds
 from pipeviz.searching.exact import prove
 from pipeviz.searching.setting import Setting
@@ -71,11 +70,7 @@ def test_it_never_loses_to_a_named_schedule_under_that_ones_own_peaks(layout, se
         optimizer=[draw.random() * (seed == 1) for _ in range(stages)],
         overlapped=1.5 if seed == 2 else None,
     )
-    rivals = []
-    for name, recipe in RECIPES.items():
-        if recipe.layout == layout:
-            with suppress(ValueError):
-                rivals.append(pv.Schedule.named(name, ranks, microbatches))
+    rivals = list(named_schedules(ranks, microbatches, layout=layout))
     assert rivals
     for rival in rivals:
         summary = pv.simulate(rival, costs).summary()
@@ -140,6 +135,16 @@ def test_it_is_deterministic_and_says_how_good_it_is():
     assert f"at most {one.gap:.2%}" in repr(one)
     assert "It takes 27 clocks, which is optimal" in repr(pv.search(4, 8))
     assert repr(pickle.loads(pickle.dumps(one))) == repr(one)
+
+
+def test_more_memory_never_gives_a_slower_schedule():
+    draw = Random(2)  # with these costs, a single search does better under a cap of 9 than of 12
+    costs = pv.Costs(*([draw.randint(6, 14) for _ in range(6)] for _ in "FIW"), transfer=1)
+    caps, asked = range(2, 13), {"layout": "loop", "effort": 0.02}
+    makespans = [
+        checked(pv.search(3, 6, costs, memory_cap=cap, **asked), costs, [cap] * 3) for cap in caps
+    ]
+    assert makespans == sorted(makespans, reverse=True)
 
 
 def test_costs_and_sizes_of_zero():
