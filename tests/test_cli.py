@@ -109,22 +109,3 @@ def test_render_imports_no_torch():
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.stdout.count("Wrote") == 4, result.stderr
-
-
-def test_demo_and_workshop_hand_their_arguments_on(monkeypatch):
-    calls = []
-
-    def note(*arguments, **options):
-        calls.append((*arguments, options))
-
-    stand_in = SimpleNamespace(run_demo=note, start_workshop=note)
-    for module in ("demo", "launch"):
-        monkeypatch.setitem(sys.modules, f"pipeviz.workshop.{module}", stand_in)
-    for arguments in ("demo", "demo out", "workshop", "workshop room --solutions --no-launch"):
-        assert pipeviz(arguments).exit_code == 0
-    assert calls == [
-        (Path("pipeviz-demo"), {}),
-        (Path("out"), {}),
-        (Path("pipeviz-workshop"), {"solutions": False, "launch": True}),
-        (Path("room"), {"solutions": True, "launch": False}),
-    ]

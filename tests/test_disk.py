@@ -31,7 +31,6 @@ def test_folders_are_made_and_text_is_utf8_with_its_own_line_ends(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs links and POSIX permissions")
-@pytest.mark.skipif(os.name == "nt", reason="needs symbolic links and POSIX permissions")
 def test_links_and_permissions_survive(tmp_path):
     real, link = tmp_path / "real", tmp_path / "link"
     real.touch(0o600)
@@ -42,7 +41,6 @@ def test_links_and_permissions_survive(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs named pipes in the file system")
-@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs a named pipe")
 def test_only_ordinary_files_are_replaced(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(PermissionError, match="not an ordinary file"):

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import pipeviz as pv
-from pipeviz.cli import course, render, site
+from pipeviz.cli import course, render
 from pipeviz.console import print_any_character
 
 
@@ -61,5 +61,5 @@ def check() -> None:
         raise SystemExit(1)
 
 
-for command in (course.demo, course.workshop, course.grade, site.site, render.render):
+for command in (course.demo, course.workshop, course.grade, course.site, render.render):
     main.add_command(command)

@@ -1,16 +1,19 @@
-"""The commands of a class: the demo, the workshop and its grading."""
+"""The commands of a class: the demo, the workshop, its grading and its site."""
 
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import click
 
-FOLDER = click.Path(file_okay=False, path_type=Path)
-POSITIVE = click.FloatRange(min=0, min_open=True)
+from pipeviz.trace.wording import counted
+
+_FOLDER = click.Path(file_okay=False, path_type=Path)
+_POSITIVE = click.FloatRange(min=0, min_open=True)
 
 
 @click.command()
-@click.argument("directory", metavar="[DIR]", type=FOLDER, default="pipeviz-demo")
+@click.argument("directory", metavar="[DIR]", type=_FOLDER, default="pipeviz-demo")
 def demo(directory: Path) -> None:
     """Train a small U-Net, and write its trace and pictures.
 
@@ -22,7 +25,7 @@ def demo(directory: Path) -> None:
 
 
 @click.command()
-@click.argument("directory", metavar="[DIR]", type=FOLDER, default="pipeviz-workshop")
+@click.argument("directory", metavar="[DIR]", type=_FOLDER, default="pipeviz-workshop")
 @click.option("--solutions", is_flag=True, help="Write the notebooks with their solutions.")
 @click.option("--no-launch", is_flag=True, help="Only write them; do not open JupyterLab.")
 def workshop(directory: Path, solutions: bool, no_launch: bool) -> None:
@@ -64,7 +67,7 @@ def workshop(directory: Path, solutions: bool, no_launch: bool) -> None:
 @click.option(
     "--timeout",
     metavar="SECONDS",
-    type=POSITIVE,
+    type=_POSITIVE,
     default=180,
     show_default=True,
     help="The time that one notebook may take.",
@@ -72,7 +75,7 @@ def workshop(directory: Path, solutions: bool, no_launch: bool) -> None:
 @click.option(
     "--memory",
     metavar="GIB",
-    type=POSITIVE,
+    type=_POSITIVE,
     default=4,
     show_default=True,
     help="The memory that one notebook may take.",
@@ -104,3 +107,34 @@ def grade(
     from pipeviz.workshop.grading.process import Limits
 
     grade_class(directory, output, numbers, puzzle_names, Limits(timeout, memory), jobs)
+
+
+@click.command()
+@click.argument("directory", metavar="[DIR]", type=_FOLDER, default="pipeviz-site")
+@click.option("--solutions", is_flag=True, help="Show the exercises' solutions.")
+@click.option("--lessons", metavar="NUMBERS", help='Only these lessons, such as 00,08, or "none".')
+def site(directory: Path, solutions: bool, lessons: str | None) -> None:
+    """Write the course as web pages that need no install.
+
+    They go to DIR, by default pipeviz-site: the lessons, the puzzles, the named schedules and the
+    manual. Every lesson is run, which takes a few minutes. Files of your own in DIR are kept.
+    """
+    from pipeviz.workshop.lessons import lesson_files, lessons_numbered
+    from pipeviz.workshop.site import write_site
+
+    paths = lesson_files()
+    if lessons is not None:
+        paths = lessons_numbered(set(lessons.lower().replace(",", " ").split()) - {"none"})
+    if paths and find_spec("torch") is None:
+        raise click.ClickException(
+            "the lessons need torch, which is not installed. For the rest, add --lessons none"
+        )
+    written = write_site(directory, paths, solutions=solutions, report=click.echo)
+    folder = directory.expanduser().resolve()
+    click.echo(f"Wrote {counted(len(written.files), 'file')}. Open {folder / 'index.html'}")
+    if written.kept:
+        click.echo(
+            f"Kept {counted(len(written.kept), 'file')} that you made or changed, and that may be "
+            f"out of date or show solutions: {', '.join(written.kept)}. "
+            "For a fresh copy of one, rename it and run again."
+        )

@@ -109,9 +109,12 @@ def render(
         _save(view, traces, output, options)
     except ValueError as error:
         raise ValueError(f"{', '.join(map(str, files))}: {error}") from None
-    for run in (traces[name].run for name in traces if any(map(_is_schedule, files))):
-        if run.stuck and run.failure:  # a script that checks its schedules must still see a fault
-            raise ValueError(f"{run.failure.error}\nWrote {output}, which shows where it sticks.")
+    if any(map(_is_schedule, files)):
+        for run in (trace.run for trace in traces.values()):
+            if run.stuck and run.failure:  # a script that checks schedules must still see a fault
+                raise ValueError(
+                    f"{run.failure.error}\nWrote {output}, which shows where it sticks."
+                )
     trace, *others = traces.values()
     if view == "diagnosis":
         click.echo(f"{trace.diagnose()}\n")

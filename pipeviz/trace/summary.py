@@ -49,13 +49,16 @@ class Summary:
     def __repr__(self) -> str:
         if not self.critical_path:
             return "No pipeline tasks were recorded."
-        table = [["rank", "busy", "peak in flight"] + ["peak memory"] * bool(self.peak_bytes)]
-        for rank, use in enumerate(self.utilization[:_RANKS_PRINTED]):
-            memory = [format_bytes(self.peak_bytes[rank])] if self.peak_bytes else []
-            table.append([str(rank), f"{use:.1%}", f"{self.peak_in_flight[rank]:g}", *memory])
+        columns = {
+            "rank": [str(rank) for rank in range(len(self.utilization))],
+            "busy": [f"{use:.1%}" for use in self.utilization],
+            "peak in flight": [f"{peak:g}" for peak in self.peak_in_flight],
+        }
+        if self.peak_bytes:
+            columns["peak memory"] = [format_bytes(peak) for peak in self.peak_bytes]
         if max(self.peak_versions, default=1) > 1:
-            for row, cell in zip(table, ["weight versions", *self.peak_versions], strict=False):
-                row.append(str(cell))
+            columns["weight versions"] = [str(peak) for peak in self.peak_versions]
+        table = [list(columns), *zip(*columns.values(), strict=True)][: 1 + _RANKS_PRINTED]
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = [
             f"{format_time(self.makespan, self.axis.unit)} · "

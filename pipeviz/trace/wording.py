@@ -1,5 +1,6 @@
 """How runs, axes and quantities are put in words, so that the text and every view agree."""
 
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from pipeviz.schedules.actions import Action
@@ -81,12 +82,13 @@ def run_subtitle(run: Run) -> str:
     """Where a run came from and how it was set up, such as "recorded on CPU · no checkpointing"."""
     devices = sorted({stage.device.split(":")[0].upper() for stage in run.stages} - {""})
     on = f" on {' and '.join(devices)}" if devices else ""
+    processes = run.settings.get("processes")
+    in_processes = f" in {counted(processes, 'process')}" if processes else ""
     origin = {
         "simulated": "simulated",
         "tensor": "read from a tensor",
         "distributed": f"recorded from {counted(run.ranks, 'process')}{on}",
-        "marked": f"marked with pv.task{on}"
-        + (f" in {run.settings['processes']} processes" if "processes" in run.settings else ""),
+        "marked": f"marked with pv.task{on}{in_processes}",
         "profiler": "read from profiler files",
     }.get(run.source, f"recorded{on}")
     checkpoint = {
@@ -112,6 +114,12 @@ def counted(number: int, noun: str) -> str:
     """A number with its noun: "1 stage", "4 micro-batches"."""
     ending = "" if number == 1 else "es" if noun.endswith(("ch", "s")) else "s"
     return f"{number:,} {noun}{ending}"
+
+
+def listed(items: Iterable[object]) -> str:
+    """Items as "a, b and c"."""
+    *others, last = map(str, items)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def time_scale(span: float, unit: str) -> tuple[float, str]:

@@ -10,7 +10,6 @@ import torch
 from torch.nn.functional import mse_loss
 
 import pipeviz as pv
-from pipeviz.trace.trace import Trace
 from pipeviz.workshop.models import UNet, unet_batch
 
 _STEPS = 8
@@ -52,7 +51,7 @@ def run_demo(directory: Path) -> None:
     click.echo(f"For the lessons, run: {command} workshop")
 
 
-def _train(pipe: pv.GPipe) -> Trace:
+def _train(pipe: pv.GPipe) -> pv.Trace:
     """The last step's trace."""
     optimizer = torch.optim.Adam(pipe.parameters(), lr=0.02)
     click.echo("Training a U-Net to remove noise, on 3 stages with 4 micro-batches.")

@@ -27,7 +27,7 @@ class Exercise:
     name: str  # of its check
     call: str  # such as "checks.balance(model, balance)"
     answers: Sequence[str]  # ["balance"]
-    givens: Sequence[str]  # the cells that make `model`
+    given_cells: Sequence[str]  # the cells that make `model`
 
     def as_asked_in(self, prose: str) -> "Exercise":
         """The exercise as a student's copy with this text asks it."""
@@ -48,8 +48,8 @@ def exercises_of(lesson: Path) -> tuple[Exercise, ...]:
             if not (name := check_called_by(call)):
                 raise ValueError(f"{lesson.name}: an exercise's cell must end with `checks.…(…)`")
             used, own = names_used(call) - {"checks"}, names_defined(cell)
-            givens = cells_that_make(used - own, cells[:index])
-            exercises.append(Exercise(name, ast.unparse(call), sorted(used & own), givens))
+            given_cells = cells_that_make(used - own, cells[:index])
+            exercises.append(Exercise(name, ast.unparse(call), sorted(used & own), given_cells))
     return tuple(exercises)
 
 

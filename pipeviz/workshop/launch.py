@@ -50,7 +50,7 @@ def _show_progress(lessons: Mapping[Path, Path]) -> Path:
             unfinished.append(copy)
     if not unfinished:
         click.echo("Every lesson is finished.")
-    return [*unfinished, *reversed(list(lessons))][0]
+    return unfinished[0] if unfinished else list(lessons)[-1]
 
 
 def _count_right(copy: Path, lesson: Path) -> int | None:

@@ -10,6 +10,7 @@ In a code cell, comments mark what a student must write. In the student's copy i
 """
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import nbformat
@@ -30,6 +31,15 @@ def lesson_files() -> list[Path]:
         if files := sorted(folder.glob("[0-9][0-9]_*.ipynb")):
             return files
     raise FileNotFoundError(f"the lessons are missing from {here}: install pipeviz again")
+
+
+def lessons_numbered(numbers: Iterable[int | str]) -> list[Path]:
+    """The lessons with these numbers, such as 4 or "04", in order."""
+    lessons = {path.name[:2]: path for path in lesson_files()}
+    asked = {str(number).zfill(2) for number in numbers}
+    if unknown := asked - lessons.keys():
+        raise ValueError(f"there is no lesson {min(unknown)}: they go from 00 to {max(lessons)}")
+    return [path for number, path in lessons.items() if number in asked]
 
 
 def read_lesson(path: Path) -> NotebookNode:

@@ -12,7 +12,8 @@ its `seed` alone.
 """
 
 from collections import OrderedDict
-from collections.abc import Generator, Sized
+from collections.abc import Generator, Iterator, Sized
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -30,6 +31,14 @@ def even_balance(model: Sized, stages: int) -> list[int]:
     """Deal a model's layers out to the stages as evenly as they go."""
     size, larger = divmod(len(model), stages)
     return [size + 1] * larger + [size] * (stages - larger)
+
+
+@contextmanager
+def seeded() -> Iterator[None]:
+    """The same random numbers each time, and the caller's left as they were."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        yield
 
 
 # ---- MLP

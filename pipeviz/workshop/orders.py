@@ -16,9 +16,9 @@ Waits = dict[Action, frozenset[Action]]
 def count_backward_orders(trace: Trace) -> int:
     """In how many orders autograd may run the backward tasks of a small recorded `pipe(x)`."""
     tasks = {
-        index: Action(node.stage, "B", node.microbatch)
+        index: node.backward_task
         for index, node in enumerate(trace.graph.nodes)
-        if node.kind == "op" and node.stage is not None and node.microbatch is not None
+        if node.kind == "op" and node.backward_task
     }
     edges = [(edge.source, edge.target) for edge in trace.graph.edges if edge.kind != "portal"]
     return count_orders(backward_waits(edges, tasks))

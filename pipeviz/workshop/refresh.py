@@ -19,7 +19,7 @@ from nbformat import NotebookNode
 from traitlets import TraitError
 
 from pipeviz.disk import write_atomically
-from pipeviz.workshop.lessons import lesson_files, read_lesson
+from pipeviz.workshop.lessons import lesson_files, lessons_numbered, read_lesson
 
 _PICTURE_SCALE = 1.4
 _PICTURE_COLOURS = 40
@@ -86,9 +86,7 @@ def show_stills(shell: Any) -> None:
 def refresh(numbers: Sequence[str]) -> None:
     """Run the lessons with these numbers, or all, and write each back with its new outputs."""
     prologue = "from pipeviz.workshop.refresh import show_stills; show_stills(get_ipython())"
-    paths = [path for path in lesson_files() if not numbers or path.name[:2] in numbers]
-    if len(paths) < len(set(numbers)):
-        raise SystemExit(f"lessons are named by two digits, such as 04, not {' '.join(numbers)}")
+    paths = lessons_numbered(numbers) or lesson_files()
     with shared_kernel() as kernel:
         for path in paths:
             notebook = read_lesson(path)

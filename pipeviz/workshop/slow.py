@@ -28,7 +28,7 @@ class Slow(nn.Module):
         return self.milliseconds / 1000 * (len(x) if self.per_row else 1)
 
     def extra_repr(self) -> str:
-        return f"{self.milliseconds} ms" + " a row" * self.per_row
+        return f"{self.milliseconds} ms{' a row' if self.per_row else ''}"
 
 
 class _SlowGradient(torch.autograd.Function):

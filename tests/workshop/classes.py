@@ -6,11 +6,10 @@ from pathlib import Path
 
 from nbformat.v4 import new_code_cell, new_output
 
-from pipeviz.workshop.lessons import lesson_files, read_lesson, student_copy
+from pipeviz.workshop.lessons import lessons_numbered, read_lesson, student_copy
 
-RELEASED = Path(__file__).with_name(
-    "released"
-)  # the first release's lessons: never write them again
+# The first release's lessons: never write them again.
+RELEASED = Path(__file__).with_name("released")
 FAKE_CHECKS = """
 from pipeviz.workshop.checks import verdict
 for name in checks.__all__:
@@ -20,7 +19,7 @@ verdict.Verdict.status = property(lambda _: "right", lambda *_: None)
 
 
 def lesson(number):
-    return next(path for path in lesson_files() if int(path.name[:2]) == number)
+    return lessons_numbered([number])[0]
 
 
 def blank(number):

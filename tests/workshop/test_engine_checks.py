@@ -2,22 +2,11 @@
 
 from contextlib import nullcontext
 
-import pytest
 import torch
 
 import pipeviz as pv
 from pipeviz.workshop import checks, minigpipe
-
-RIGHT = "✓ Right."
-
-
-def judged(verdict, expected):
-    assert expected in repr(verdict)
-    assert verdict.status == ("right" if expected == RIGHT else "wrong")
-
-
-def cases(*pairs):
-    return pytest.mark.parametrize(("answer", "expected"), pairs)
+from tests.workshop.test_checks import RIGHT, cases, judged
 
 
 def changed(function, **methods):

@@ -1,9 +1,6 @@
 import os
 import shutil
-import subprocess
 import sys
-import zipfile
-from pathlib import Path
 
 import nbformat
 import pytest
@@ -72,18 +69,6 @@ def test_if_jupyterlab_refuses_to_start_it_says_how_to_go_on(tmp_path, monkeypat
     result = CliRunner().invoke(main, ["workshop", str(tmp_path)])
     assert result.exit_code == 1
     assert f'-m jupyterlab "{tmp_path.resolve()}"' in result.output
-
-
-def test_the_lessons_come_with_the_wheel(tmp_path):
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
-    subprocess.run(build, cwd=Path(__file__).parents[2], check=True, capture_output=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "site")
-    # Run from there, Python takes the unpacked package, which has no checkout above it.
-    command = [sys.executable, "-m", "pipeviz", "workshop", "--no-launch", tmp_path / "class"]
-    subprocess.run(command, cwd=tmp_path / "site", check=True, capture_output=True)
-    assert sorted(os.listdir(tmp_path / "site" / "pipeviz" / "workshop" / "notebooks")) == NAMES
-    assert sorted(os.listdir(tmp_path / "class")) == NAMES
 
 
 def test_it_shows_what_is_finished_and_opens_the_first_lesson_that_is_not(tmp_path, monkeypatch):

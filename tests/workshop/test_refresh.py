@@ -2,7 +2,6 @@ import base64
 import io
 
 import nbformat
-import pytest
 from PIL import Image
 
 from pipeviz.workshop import refresh
@@ -27,8 +26,3 @@ def test_traces_pictures_and_widgets_are_stored_as_png(tmp_path, monkeypatch):
         assert Image.open(io.BytesIO(base64.b64decode(output.data["image/png"]))).width > 800
     assert len(outputs) == 4
     assert "widgets" not in notebook.metadata
-
-
-def test_an_unknown_lesson_is_refused():
-    with pytest.raises(SystemExit, match="two digits"):
-        refresh.refresh(["4"])

@@ -36,7 +36,7 @@ def _after_last_task(run: Run, gap: Gap) -> tuple[str, str]:
 
 def _before_task(run: Run, gap: Gap, name: str) -> tuple[str, str]:
     assert gap.next is not None
-    forward = gap.next.action.kind == "F"
+    forward = gap.next.action.rule.phase == "forward"
     subject = f"Its {'next' if gap.start else 'first'} task, {name},"
     needed = "the output of {other}" if forward else "the gradient from {other}"
     match gap.cause:

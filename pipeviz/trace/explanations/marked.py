@@ -1,8 +1,9 @@
 """What a task of another engine does. We know its kind and its times, and claim nothing more."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 from pipeviz.schedules.actions import Action
+from pipeviz.schedules.kinds import NEXT, OWN, PREVIOUS, Kind
 from pipeviz.trace.axes import Task
 from pipeviz.trace.explanations.sentences import literal
 
@@ -21,27 +22,35 @@ def explain_marked(task: Task, present: Container[Action]) -> str:
     details = task.event.details
     if early := details.get("early"):
         return _ADVICE[early].format(need=literal(details.get("early_for")))
-    stage, kind, microbatch = task.action
-
-    def has(offset: int, *kinds: str) -> bool:
-        return any((stage + offset, each, microbatch) in present for each in kinds)
-
-    if kind == "F":
-        parts = [
-            f"It needs the output of stage {stage - 1}." if stage else "It needs no other task."
-        ]
-        parts += [f"Stage {stage + 1} needs its result."] * has(+1, "F")
-        parts += ["The engine runs it again later, as R{microbatch}."] * has(0, "R")
-        parts += ["No backward task for it was recorded."] * (not has(0, "B", "I"))
-    elif kind == "R":
-        parts = ["The forward runs again, so that the backward task has its activations."]
-    elif kind == "W":
-        parts = ["It finishes what I{microbatch} put off. No other stage waits for it."]
-    else:
-        given = f"stage {stage + 1}" if has(+1, "B", "I") else "outside the recorded tasks"
-        parts = [f"It takes its gradient from {given}."]
-        parts += [f"Stage {stage - 1} needs the gradient that it makes."] * has(-1, "B", "I")
-        parts += ["The weight gradients are put off to W{microbatch}."] * has(0, "W")
+    parts = list(_neighbours(task.action, present))
     if details.get("inferred"):
         parts.append("It has no pv.task: it is where autograd ran nodes that F{microbatch} made.")
     return " ".join(parts)
+
+
+def _neighbours(action: Action, present: Container[Action]) -> Iterator[str]:
+    """Which tasks an action needs, and which need it."""
+    (stage, _, microbatch), rule = action, action.rule
+
+    def has(offset: int, *kinds: Kind) -> bool:
+        return any(Action(stage + offset, kind, microbatch) in present for kind in kinds)
+
+    if rule.phase == "forward":
+        yield f"It needs the output of stage {stage - 1}." if stage else "It needs no other task."
+        if has(NEXT, "F"):
+            yield f"Stage {stage + 1} needs its result."
+        if has(OWN, "R"):
+            yield "The engine runs it again later, as R{microbatch}."
+        if not has(OWN, "B", "I"):
+            yield "No backward task for it was recorded."
+    elif rule.phase == "recompute":
+        yield "The forward runs again, so that the backward task has its activations."
+    elif rule.is_put_off:
+        yield "It finishes what I{microbatch} put off. No other stage waits for it."
+    else:
+        given = f"stage {stage + 1}" if has(NEXT, "B", "I") else "outside the recorded tasks"
+        yield f"It takes its gradient from {given}."
+        if has(PREVIOUS, "B", "I"):
+            yield f"Stage {stage - 1} needs the gradient that it makes."
+        if has(OWN, "W"):
+            yield "The weight gradients are put off to W{microbatch}."

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 from pipeviz.trace.explanations.sentences import (
@@ -14,7 +15,7 @@ from pipeviz.trace.explanations.sentences import (
 from pipeviz.trace.graph import Saved
 from pipeviz.trace.run import Run
 from pipeviz.trace.saved_memory import SavedMemory, kept_storages
-from pipeviz.trace.wording import counted, format_bytes
+from pipeviz.trace.wording import counted, format_bytes, listed
 
 _MAX_NAMES = 3
 _MAX_SAVED = 8
@@ -64,26 +65,34 @@ class NodeExplainer:
         own = self._graph.nodes[node]
         if own.kind != "leaf":
             return own.name
-        return name_ending(own.label or "") or " ".join(
-            ["the leaf", *(str(list(t.shape)) for t in own.outputs)]
-        )
+        if own.label:
+            return name_ending(own.label)
+        return " ".join(["the leaf", *(str(list(output.shape)) for output in own.outputs)])
 
     def explain(self, event: int) -> Explanation:
         """What happens at a step, and why."""
         node, step = self._run.events[event].node or 0, event + 1
         name, visit = self.name(node), self._memory.visits.get(step)
         if visit is None:
-            headline, reason = f"Forward makes {name}", self._making(node, step)
+            headline, reason = f"Forward makes {name}", self._what_it_saves(node, step)
         elif visit.failed:
             error = self._run.events[event].details.get("error", "an error")
             headline = f"Backward fails at {name}"
             reason = [f"The gradient got this far, and no further. It raised {error}"]
         elif self._graph.nodes[node].kind == "leaf":
             headline = f"The gradient reaches {name}"
-            reason = [self._waiting(node, step), "It is added to .grad.", self._why(node, step)]
+            reason = [
+                self._waited_for(node, step),
+                "It is added to .grad.",
+                self._why_next(node, step),
+            ]
         else:
             headline = f"Autograd runs {name}"
-            reason = [self._waiting(node, step), self._why(node, step), self._freeing(node, step)]
+            reason = [
+                self._waited_for(node, step),
+                self._why_next(node, step),
+                self._what_it_frees(node, step),
+            ]
         text = " ".join(filter(None, reason))
         return Explanation(Sentence(literal(headline)), Sentence(literal(text)))
 
@@ -100,7 +109,7 @@ class NodeExplainer:
         if node.outputs:
             yield "tensor" if node.kind == "leaf" else "output", tensors_named(node.outputs)
         for saved in node.saved[:_MAX_SAVED]:
-            yield f"saved {saved.name}", f"{saved.tensor} · {self._fate(saved)}"
+            yield f"saved {saved.name}", f"{saved.tensor} · {self._when_freed(saved)}"
         if len(node.saved) > _MAX_SAVED:
             yield "saved", f"{len(node.saved) - _MAX_SAVED} more"
         if graph.users[index]:
@@ -121,14 +130,14 @@ class NodeExplainer:
         ready = dict.fromkeys(node for node in sorted(members) if not missing[node])
         for step, visit in zip(steps, visits, strict=True):
             ready.pop(visit.node, None)
-            newest = [node for node, _ in zip(reversed(ready), range(_MAX_NAMES), strict=False)]
+            newest = list(islice(reversed(ready), _MAX_NAMES))
             self._choices[step] = _Choice(needs[visit.node], newest, len(ready))
             for source in members.intersection(graph.inputs[visit.node]):
                 missing[source] -= 1
                 if not missing[source]:
                     ready[source] = None
 
-    def _making(self, node: int, step: int) -> list[str]:
+    def _what_it_saves(self, node: int, step: int) -> list[str]:
         inputs, saved = self._graph.inputs[node], self._graph.nodes[node].saved
         job = (
             f"In backward it will pass the gradient on to {self._names(inputs)}." if inputs else ""
@@ -139,7 +148,7 @@ class NodeExplainer:
         cost = f"which keeps {format_bytes(added)} more alive" if added else "at no cost in memory"
         return [job, f"For that it saves {counted(len(saved), 'tensor')}, {cost}."]
 
-    def _waiting(self, node: int, step: int) -> str:
+    def _waited_for(self, node: int, step: int) -> str:
         waited_for = self._choices[step].waited_for
         if not waited_for:
             return "A backward pass starts here."
@@ -156,7 +165,7 @@ class NodeExplainer:
             sentences.append(f"A phony made it wait for {self._names(phonies)}.")
         return " ".join(sentences)
 
-    def _why(self, node: int, step: int) -> str:
+    def _why_next(self, node: int, step: int) -> str:
         nodes, (_, others, count) = self._graph.nodes, self._choices[step]
         if not others:
             return "No other node was ready."
@@ -171,7 +180,7 @@ class NodeExplainer:
             return f"{also} Autograd keeps a separate list of ready nodes for each device."
         return f"{also} Autograd takes the one with the highest number: the last that forward made."
 
-    def _freeing(self, node: int, step: int) -> str:
+    def _what_it_frees(self, node: int, step: int) -> str:
         if not kept_storages(self._graph, [node]):
             return ""
         if self._memory.visits[step].kept:
@@ -180,7 +189,7 @@ class NodeExplainer:
             return f"Then it lets go of {format_bytes(freed)}."
         return "What it saved stays, because another node saved it too."
 
-    def _fate(self, saved: Saved) -> str:
+    def _when_freed(self, saved: Saved) -> str:
         if saved.dropped:
             return "dropped, to be recomputed"
         if saved.storage is None:
@@ -199,5 +208,4 @@ class NodeExplainer:
         names = [name if count == 1 else f"{count} × {name}" for name, count in counts.items()]
         if len(names) > _MAX_NAMES + 1:
             names[_MAX_NAMES:] = [f"{len(names) - _MAX_NAMES} more"]
-        *others, last = names
-        return f"{', '.join(others)} and {last}" if others else last
+        return listed(names)

@@ -21,7 +21,7 @@ _Words = tuple[str, str]
 
 def explain_plumbing(run: Run, event: Event) -> Explanation:
     """Explain an event that is not a pipeline's task."""
-    headline, reason = _EXPLAINERS.get(event.kind, _loose_work)(run, event)
+    headline, reason = _EXPLAINERS.get(event.kind, _outside_a_pipeline)(run, event)
     if error := event.details.get("error"):
         reason += f" It raised {literal(error)}"
     return Explanation(Sentence(headline), Sentence(reason, event.microbatch))
@@ -208,7 +208,7 @@ def _release(run: Run, event: Event) -> _Words:
     )
 
 
-def _loose_work(run: Run, event: Event) -> _Words:
+def _outside_a_pipeline(run: Run, event: Event) -> _Words:
     if event.kind == "recompute":
         return "A checkpointed function runs again", (
             "Its first run kept only the inputs, and backward now needs what was dropped."

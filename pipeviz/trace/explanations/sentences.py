@@ -9,11 +9,12 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from pipeviz.schedules.actions import Action
 from pipeviz.trace.axes import Task
 from pipeviz.trace.events import Event
 from pipeviz.trace.graph import Graph, TensorInfo
 from pipeviz.trace.run import Run
-from pipeviz.trace.wording import counted, format_time
+from pipeviz.trace.wording import counted, format_time, listed
 
 _MAX_TENSORS = 3  # different ones; more are only counted
 
@@ -29,11 +30,10 @@ class Sentence(NamedTuple):
         """The finished sentence, with times in "clocks" or "seconds"."""
         if self.other is None:
             return self.template.format(microbatch=self.microbatch)
-        stage, kind, microbatch = self.other.action
         return self.template.format(
             microbatch=self.microbatch,
-            other=f"{kind}{microbatch} on stage {stage}",
-            other_microbatch=microbatch,
+            other=task_name(self.other.action),
+            other_microbatch=self.other.action.microbatch,
             other_end=moment(self.other.end, unit),
         )
 
@@ -56,16 +56,16 @@ def literal(text: object) -> str:
     return str(text).replace("{", "{{").replace("}", "}}")
 
 
-def listed(names: Iterable[object]) -> str:
-    """Names for a template, as "a, b and c"."""
-    *others, last = map(literal, names)
-    return f"{', '.join(others)} and {last}" if others else last
+def task_name(action: Action) -> str:
+    """A task as a sentence names it: "B3 on stage 1"."""
+    return f"{action.kind}{action.microbatch} on stage {action.stage}"
 
 
 def skips_named(names: Iterable[str]) -> str:
     """Skips for a template: "“a” and “b”". Namespaces let several share a name."""
     counts = Counter(names).items()
-    return listed(f"“{name}”" if n == 1 else f"{n} skips named “{name}”" for name, n in counts)
+    phrases = (f"“{name}”" if n == 1 else f"{n} skips named “{name}”" for name, n in counts)
+    return literal(listed(phrases))
 
 
 def lives_left(lives: int) -> str:

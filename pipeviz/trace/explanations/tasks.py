@@ -7,10 +7,11 @@ from functools import cached_property
 from pipeviz.trace.analysis import Gap
 from pipeviz.trace.axes import Task, dependencies
 from pipeviz.trace.explanations.marked import explain_marked
-from pipeviz.trace.explanations.sentences import Explanation, Sentence, listed, literal, skips_named
+from pipeviz.trace.explanations.sentences import Explanation, Sentence, literal, skips_named
 from pipeviz.trace.explanations.weights import WeightsExplainer
 from pipeviz.trace.graph import Graph
 from pipeviz.trace.run import Run
+from pipeviz.trace.wording import listed
 
 _HEADLINES = {
     "F": "runs micro-batch {microbatch} forward",
@@ -38,7 +39,7 @@ _UNSPLIT = {
         "It only adds up the weight gradients, so it fills no bubble."
     ),
 }
-_PORTAL_DEEDS = {
+_PORTAL_VERBS = {
     "forward": {"portal_orange": "pops", "portal_blue": "stashes"},
     "backward": {"portal_blue": "gets the gradient of", "portal_orange": "returns the gradient of"},
 }
@@ -50,7 +51,7 @@ class TaskExplainer:
     def __init__(self, run: Run, axis: str, tasks: Sequence[Task], gaps: Sequence[Gap]) -> None:
         self.run, self.axis, self.tasks = run, axis, tasks
         self.needs = dependencies(tasks)
-        self._actions = {task.action for task in tasks} if run.is_marked else set()
+        self._actions = set(run.actions) if run.is_marked else set()
         self._gap_before = {id(gap.next): gap for gap in gaps if gap.next}
         self._with_backward = {(a.stage, a.microbatch) for a, *_ in tasks if a.rule.takes_gradient}
         self._in_graph = {(node.stage, node.microbatch) for node in run.graph.nodes}
@@ -92,16 +93,16 @@ class TaskExplainer:
             other = self._gradient_senders.get(position)
             reason = self._recompute(task, other)
         else:
-            is_whole = rule.takes_gradient and rule.frees_memory
-            done = ["After that, its activations have done their job."] * is_whole
-            reason = " ".join([self._backward(task), *self._portals(task), *done])
+            reason = " ".join([self._backward(task), *self._portals(task)])
+            if rule.halves:
+                reason += " After that, its activations have done their job."
         if not failure:
-            reason = " ".join([reason, *self._circumstances(position)])
+            reason = " ".join([reason, *self._weights_and_pairs(position)])
         return Explanation(
             Sentence(f"Stage {stage} {headline}", microbatch), Sentence(reason, microbatch, other)
         )
 
-    def _circumstances(self, position: int) -> Iterator[str]:
+    def _weights_and_pairs(self, position: int) -> Iterator[str]:
         """Which weights the task uses, and what it overlaps with."""
         action, rank = self.tasks[position][:2]
         if action.rule.changes_weights:
@@ -166,7 +167,7 @@ class TaskExplainer:
             parts.append(f"It is checkpointed: it keeps {self._kept()}, and recomputes the rest.")
         elif (stage, microbatch) in self._with_backward:
             parts.append("It keeps its activations until the gradient comes back.")
-            last = (microbatch + 1) % max(self.run.microbatches // self.run.steps, 1) == 0
+            last = (microbatch + 1) % self.run.microbatches_per_step == 0
             if last and self.run.settings.get("checkpoint") == "except_last":
                 why = ": its backward comes first anyway" if self.run.schedule == "gpipe" else ""
                 parts.append(f"The last micro-batch is not checkpointed{why}.")
@@ -180,7 +181,7 @@ class TaskExplainer:
             which = "a copy of its input" if details.get("copied_inputs") else "its input"
             parts.append(f"A layer changed {which} in place.")
         if deferred := details.get("deferred"):
-            layers = f"{'layer' if len(deferred) == 1 else 'layers'} {listed(deferred)}"
+            layers = f"{'layer' if len(deferred) == 1 else 'layers'} {literal(listed(deferred))}"
             parts.append(f"The BatchNorm statistics of {layers} wait for the whole batch.")
         return " ".join(parts)
 
@@ -190,11 +191,12 @@ class TaskExplainer:
 
     def _portals(self, task: Task) -> Iterator[str]:
         (stage, _, microbatch), phase = task.action, task.event.phase
-        meets_portals = self._skips and not task.action.rule.is_put_off
-        for end, deed in _PORTAL_DEEDS.get(phase, {}).items() if meets_portals else ():
+        if not self._skips or task.action.rule.is_put_off:
+            return
+        for end, verb in _PORTAL_VERBS.get(phase, {}).items():
             if skips := self._skips.get((stage, microbatch, phase, end)):
                 way = "a portal" if len(skips) == 1 else "portals"
-                yield f"It {deed} {skips_named(skips)} through {way}."
+                yield f"It {verb} {skips_named(skips)} through {way}."
 
     @cached_property
     def _gradient_senders(self) -> dict[int, Task]:
@@ -227,8 +229,9 @@ class TaskExplainer:
                 "CUDA streams and step() overlap it with the wait."
             )
         if kept := details.get("kept"):
-            again = listed(details["rerun"]) if details.get("rerun") else "nothing"
-            parts.append(f"The policy kept the results of {listed(kept)}; {again} ran again.")
+            again = listed(details.get("rerun") or ["nothing"])
+            sentence = f"The policy kept the results of {listed(kept)}; {again} ran again."
+            parts.append(literal(sentence))
         if "rng_replay" in (self.run.settings.get("without") or ()):
             parts.append(
                 "Random replay is off: dropout draws new masks, and its gradient is wrong."
@@ -236,7 +239,7 @@ class TaskExplainer:
         return " ".join(parts)
 
     def _backward(self, task: Task) -> str:
-        stage, kind, microbatch = task.action
+        (stage, kind, microbatch), rule = task.action, task.action.rule
         if (stage + 1, microbatch) in self._with_backward:
             given = f"the gradient from stage {stage + 1}"
         else:
@@ -248,30 +251,26 @@ class TaskExplainer:
         if not stage:
             sends, receiver = bool(task.event.details.get("bytes")), "the caller"
         if stage in self._without_weights:
-            if kind == "W":
+            if rule.is_put_off:
                 return "Its layers have no weights to train, so there is nothing to compute."
             onward = f"into the one that {receiver} needs" if sends else "and sends none on"
             verb = "turns" if sends else "takes"
             return f"It {verb} {given} {onward}. Its layers have no weights to train."
         if task.event.details.get("unsplit"):
             return _UNSPLIT[kind].format(given=given)
-        if kind == "W":
+        if rule.is_put_off:
             return (
                 "It finishes what I{microbatch} put off. No other stage waits for weight "
                 "gradients, so this work can fill a bubble; the activations are held until it ends."
             )
-        if kind == "I" and sends:
-            return (
-                f"It turns {given} into the one that {receiver} needs, and sends that at "
-                "once. The weight gradients are put off to W{microbatch}."
-            )
-        if kind == "I":
-            return (
-                f"It takes {given}, but no earlier stage needs one, so there is little to do. "
-                "The weight gradients are put off to W{microbatch}."
-            )
-        onward = f" and one for its input, which goes on to {receiver}" if sends else ""
-        return f"It turns {given} into gradients for its weights{onward}."
+        if rule.halves:
+            onward = f" and one for its input, which goes on to {receiver}" if sends else ""
+            return f"It turns {given} into gradients for its weights{onward}."
+        if sends:
+            now = f"It turns {given} into the one that {receiver} needs, and sends that at once."
+        else:
+            now = f"It takes {given}, but no earlier stage needs one, so there is little to do."
+        return f"{now} The weight gradients are put off to W{{microbatch}}."
 
 
 def _stages_without_weights(graph: Graph) -> set[int | None]:

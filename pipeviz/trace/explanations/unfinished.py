@@ -1,18 +1,24 @@
 """Why a rank of a failed run stands idle to the end: what it had left to do, and lacked."""
 
+from contextlib import suppress
+
 from pipeviz.schedules.actions import Action, prerequisites
+from pipeviz.schedules.kinds import KINDS
 from pipeviz.schedules.schedule import Schedule
+from pipeviz.trace.explanations.sentences import task_name
 from pipeviz.trace.run import Run
+from pipeviz.trace.timing import rows_of
 
 
 def unfinished_work(run: Run, rank: int) -> tuple[str, str] | None:
     """The rank's state and the reason for it; None if it failed itself."""
     failed = run.failure.action if run.failure else None
-    begun = {action for event in run.events if (action := event.action)}
+    begun = set(run.actions)
     if failed and (failed not in begun or run.rank_of(failed.stage, failed.microbatch) == rank):
         return None
-    culprit = _named(failed) if failed else "the run"
-    rows, in_order = _planned_rows(run, split=any(action.kind == "I" for action in begun))
+    culprit = task_name(failed) if failed else "the run"
+    is_split = any(action.kind in KINDS["B"].halves for action in begun)
+    rows, in_order = _planned_rows(run, is_split)
     left = [action for action in rows[rank] if action not in begun]
     if not left:
         return "has finished", f"All its tasks are done. Elsewhere, {culprit} fails."
@@ -26,11 +32,11 @@ def unfinished_work(run: Run, rank: int) -> tuple[str, str] | None:
             if action.rule.takes_gradient:
                 state, what = ("a gradient", "gradient from")
             return f"waits for {state}", (
-                f"{subject}, {_named(action)}, needs the {what} {_named(lacks[0])}. "
+                f"{subject}, {task_name(action)}, needs the {what} {task_name(lacks[0])}. "
                 f"It never comes, because {'that task' if lacks[0] == failed else culprit} fails."
             )
     return "waits for its turn", (
-        f"{_named(left[0])} has all that it needs, but the engine had not come to it when "
+        f"{task_name(left[0])} has all that it needs, but the engine had not come to it when "
         f"{culprit} failed."
     )
 
@@ -38,20 +44,13 @@ def unfinished_work(run: Run, rank: int) -> tuple[str, str] | None:
 def _planned_rows(run: Run, split: bool) -> tuple[list[list[Action]], bool]:
     """What each rank was to run, and whether in that order: a trace has no rows, only a name."""
     if not run.in_lockstep:
-        try:
+        with suppress(ValueError):  # its rows were the user's own
             held = len(run.stages) // run.ranks
             named = Schedule.named(run.schedule, run.ranks, run.microbatches, stages_per_rank=held)
             return [list(row) for row in named.rows], True
-        except ValueError:
-            pass
-    rows: list[list[Action]] = [[] for _ in range(run.ranks)]
     cells = [(j, i) for i in range(run.microbatches) for j in range(len(run.stages))]
     forwards = [Action(stage, "F", microbatch) for stage, microbatch in cells]
     backwards = [action._replace(kind="I" if split else "B") for action in forwards]
-    for action in [*forwards, *(reversed(backwards) if run.in_lockstep else backwards)]:
-        rows[run.rank_of(action.stage, action.microbatch)].append(action)
-    return rows, run.in_lockstep
-
-
-def _named(action: Action) -> str:
-    return f"{action.kind}{action.microbatch} on stage {action.stage}"
+    if run.in_lockstep:
+        backwards.reverse()
+    return rows_of(run, forwards + backwards), run.in_lockstep

@@ -23,7 +23,8 @@ def with_early_tasks_noted(run: Run) -> Run:
         # Autograd runs a node only when its gradient is there, so it is never early.
         if (action := event.action) and not details.get("inferred"):
             faults = [*_too_soon(event, action, first)]
-            faults += [] if run.truncated else _missing(action, first, stages)
+            if not run.truncated:
+                faults += _missing(action, first, stages)
             if faults:  # an overlap may be harmless, so any other fault comes first
                 details.update(min(faults, key=lambda fault: fault["early"] == "during"))
         return event if details == event.details else replace(event, details=details)
@@ -50,12 +51,9 @@ def _missing(action: Action, first: dict[Action, Event], stages: set[int]) -> li
     """What a task cannot do without, and is not in the record although its stage is."""
     stage, kind, microbatch = action
     wanted: list[list[Action]] = []  # one of each list will do
-    if kind == "F":
-        wanted += [[Action(stage - 1, "F", microbatch)]] * (stage - 1 in stages)
-    elif kind == "W":
-        wanted.append([Action(stage, "I", microbatch)])
-    elif not action.rule.changes_weights:
-        wanted.append([Action(stage, "F", microbatch)])
+    offset, first_need = action.rule.waits_for[0]
+    if stage + offset in stages and not action.rule.changes_weights:
+        wanted.append([Action(stage + offset, first_need, microbatch)])
     if action.rule.takes_gradient and Action(stage + 1, "F", microbatch) in first:
         wanted.append([Action(stage + 1, each, microbatch) for each in (kind, "B", "I")])
     return [

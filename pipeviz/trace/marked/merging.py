@@ -45,14 +45,13 @@ def merge_traces(files: Sequence[tuple[str, Sequence[Run]]]) -> list[Run]:
 
 def _first_task(part: _Part) -> tuple[int, int]:
     """An order of the parts that does not depend on the order of the files."""
-    actions = filter(None, (event.action for event in part.run.events))
-    return min(((action.stage, action.microbatch) for action in actions), default=(0, 0))
+    return min(((stage, microbatch) for stage, _, microbatch in part.run.actions), default=(0, 0))
 
 
 def _merged(parts: list[_Part], began: float) -> Run:
     _check_no_task_is_in_two(parts)
     runs = [part.run for part in parts]
-    cells = [(run, action) for run in runs for event in run.events if (action := event.action)]
+    cells = [(run, action) for run in runs for action in run.actions]
     events = _on_one_clock(runs, began)
     # A process that fails in a task takes the others with it, and their errors only echo its own.
     failed_at = {event.action: event.end for event in events if "error" in event.details}
@@ -84,7 +83,7 @@ def _merged(parts: list[_Part], began: float) -> Run:
 def _check_no_task_is_in_two(parts: list[_Part]) -> None:
     homes: dict[Action, _Part] = {}
     for part in parts:
-        for action in filter(None, (event.action for event in part.run.events)):
+        for action in part.run.actions:
             # Each copy of a stage updates its own weights.
             if not action.rule.changes_weights and homes.setdefault(action, part) is not part:
                 raise ValueError(

@@ -40,11 +40,11 @@ class _Shape:
             self._users[source, kind].append(target)
             if self._nodes[source].kind != "leaf":
                 self._inputs[target, kind].append(source)
-        self._adopted: set[int] = set()
+        self._between_tasks: set[int] = set()
         order = topological(range(len(self._nodes)), [edge[:2] for edge in graph.edges])
-        self._adopt([index for index in order if self._nodes[index].kind != "leaf"])
+        self._place_the_rest([index for index in order if self._nodes[index].kind != "leaf"])
 
-    def _adopt(self, order: list[int]) -> None:
+    def _place_the_rest(self, order: list[int]) -> None:
         """Give a cell to the nodes between the tasks. The loss, behind them all, gets none."""
         cells, ahead, between = self._cells, dict(self._cells), set(self._cells)
         for index in reversed(order):
@@ -65,7 +65,7 @@ class _Shape:
                     cell = ahead.get(index, cell)
             if cell:
                 cells[index] = cell
-                self._adopted.add(index)
+                self._between_tasks.add(index)
 
     def finished(self, index: int, layer: str | None) -> Node:
         node = self._nodes[index]
@@ -74,7 +74,7 @@ class _Shape:
         if (cell := self._cells.get(index)) is None:
             return node
         kind = self._kind(index) if node.kind == "op" else node.kind
-        if kind == "op" and index in self._adopted and self._gives_data(index):
+        if kind == "op" and index in self._between_tasks and self._gives_data(index):
             kind = _BY_NAME.get(node.name, kind)
         tied = self._users[index, "phony"] + self._inputs[index, "phony"]
         orders = kind in ("fork", "join") and any(
@@ -128,18 +128,20 @@ def with_handoffs(graph: Graph) -> Graph:
     """
     edges = [edge for edge in graph.edges if edge.kind != "handoff"]
     used = {edge.source for edge in edges if edge.kind == "data"}
-    loose_ends: dict[tuple[int, int, TensorInfo], list[int]] = defaultdict(list)
+    unused_outputs: dict[tuple[int, int, TensorInfo], list[int]] = defaultdict(list)
     leaves = []
     for index, node in enumerate(graph.nodes):
         if node.stage is None or node.microbatch is None:
             continue
-        looks = [output for output in node.outputs if 0 not in output.shape]
+        tensors = [output for output in node.outputs if 0 not in output.shape]
         if node.kind == "leaf":
-            leaves += [(index, (node.stage - 1, node.microbatch, look)) for look in looks]
+            leaves += [(index, (node.stage - 1, node.microbatch, tensor)) for tensor in tensors]
         elif index not in used:
-            for look in looks:
-                loose_ends[node.stage, node.microbatch, look].append(index)
+            for tensor in tensors:
+                unused_outputs[node.stage, node.microbatch, tensor].append(index)
     edges += [
-        Edge(loose_ends[end].pop(), leaf, "handoff") for leaf, end in leaves if loose_ends[end]
+        Edge(unused_outputs[end].pop(), leaf, "handoff")
+        for leaf, end in leaves
+        if unused_outputs[end]
     ]
     return replace(graph, edges=tuple(edges))

@@ -15,7 +15,7 @@ from pipeviz.trace.profiles.chrome import Document, Profile, Work
 from pipeviz.trace.profiles.lanes import Lane
 from pipeviz.trace.profiles.named_spans import (
     KNOWN_SPANS,
-    lanes_in,
+    find_lanes,
     likeliest_names,
     read_lanes,
 )
@@ -43,12 +43,14 @@ def read_job(
         with _naming(name):
             if spans is None and (profile := read_profile(document)):
                 profiles.append(profile)
-            elif found := lanes_in(document, spans or KNOWN_SPANS):
+            elif found := find_lanes(document, spans or KNOWN_SPANS):
                 lanes += found
             elif spans:
-                raise ValueError(f"no span is called {' or '.join(spans)}. {_likeliest(document)}")
+                raise ValueError(
+                    f"no span is called {' or '.join(spans)}. {_suggest_names(document)}"
+                )
             else:
-                raise ValueError(_NO_SPANS.format(likeliest=_likeliest(document)))
+                raise ValueError(_NO_SPANS.format(likeliest=_suggest_names(document)))
     with _naming(", ".join(name for name, _ in files)):
         if profiles and lanes:
             raise ValueError("these files have different spans, so they are not of one job")
@@ -68,8 +70,8 @@ def _naming(files: str) -> Iterator[None]:
         raise ValueError(f"{files}: {error}") from None
 
 
-def _likeliest(document: Document) -> str:
-    names = [f"{name[:80]!r} ({count:,} times)" for name, count in likeliest_names([document])]
+def _suggest_names(document: Document) -> str:
+    names = [f"{name[:80]!r} ({count:,} times)" for name, count in likeliest_names(document)]
     return f"Its likeliest span names are {', '.join(names)}." if names else "It has no spans."
 
 
@@ -81,7 +83,7 @@ def _check_all_were_found(spans: Mapping[str, Kind], lanes: Sequence[Lane]) -> N
         if names and not any(KINDS[kind].phase == phase for kind in found):
             raise ValueError(
                 f"no span outside another task is called {' or '.join(names)}. "
-                + _likeliest(lanes[0].document)
+                + _suggest_names(lanes[0].document)
             )
 
 

@@ -44,7 +44,9 @@ class Lane:
         return self.document.base_time_nanoseconds / 1000 + span.end
 
 
-def lanes_of(document: Document, tasks: Sequence[TaskSpan], spans: list[Span]) -> list[Lane]:
+def group_into_lanes(
+    document: Document, tasks: Sequence[TaskSpan], spans: list[Span]
+) -> list[Lane]:
     """Each device of a file that ran some of these tasks. `spans` has the GPU's too."""
     labels = _labels(document)
     # Backward may have a thread of its own. Threads are ranks only if several run forwards.

@@ -21,7 +21,13 @@ from pipeviz.trace.profiles.chrome import (
     spans_of,
     timed_events,
 )
-from pipeviz.trace.profiles.lanes import Lane, TaskSpan, in_rank_order, lanes_of, replicas_of
+from pipeviz.trace.profiles.lanes import (
+    Lane,
+    TaskSpan,
+    group_into_lanes,
+    in_rank_order,
+    replicas_of,
+)
 from pipeviz.trace.profiles.steps import whole_steps
 from pipeviz.trace.wording import counted
 
@@ -32,6 +38,7 @@ _KINDS: tuple[Kind, ...] = ("F", "B", "I", "W", "R")
 _STEP = ("step", "iteration", "iter")
 _MICROBATCH = ("mb_id", "microbatch", "microbatch_id", "micro_batch", "micro_batch_id", "mb")
 _CHUNK = ("model_chunk", "model_chunk_id", "vp_stage")
+_NAMES_SUGGESTED = 8
 _LAST_NUMBER = re.compile(r"[0-9]{1,9}(?=\W*$)")
 
 
@@ -54,7 +61,7 @@ def check_spans(spans: Any) -> dict[str, Kind]:
     return checked
 
 
-def lanes_in(document: Document, spans: Mapping[str, Kind]) -> list[Lane]:
+def find_lanes(document: Document, spans: Mapping[str, Kind]) -> list[Lane]:
     """Each device of a file that ran such spans."""
 
     @cache
@@ -71,7 +78,7 @@ def lanes_in(document: Document, spans: Mapping[str, Kind]) -> list[Lane]:
 
     found = spans_of(filter(matters, timed_events(document.trace_events)))
     tasks = [TaskSpan(span, kind) for span in found if (kind := kind_of(span.name))]
-    return lanes_of(document, tasks, found)
+    return group_into_lanes(document, tasks, found)
 
 
 def read_lanes(lanes: list[Lane], replica: int) -> list[Profile]:
@@ -84,14 +91,15 @@ def read_lanes(lanes: list[Lane], replica: int) -> list[Profile]:
     lanes = in_rank_order({lane: own[0].span for lane, own in steps[min(steps)].items()})
     left_out = sum(len(lane.tasks) for lane in lanes)
     left_out -= sum(len(own) for step in steps.values() for own in step.values())
-    notes = {
-        f"This is replica {replica} of {len(replicas)}.": len(replicas) > 1,
-        f"Left out: {counted(left_out, 'span')} outside any whole step.": left_out,
-        "The file shows one rank. If the pipeline had more, load them together.": len(lanes) == 1,
-        "No span is a backward, so its time shows as idle.": all(
-            t.kind == "F" for t in lanes[0].tasks
-        ),
-    }
+    notes = []
+    if len(replicas) > 1:
+        notes.append(f"This is replica {replica} of {len(replicas)}.")
+    if left_out:
+        notes.append(f"Left out: {counted(left_out, 'span')} outside any whole step.")
+    if len(lanes) == 1:
+        notes.append("The file shows one rank. If the pipeline had more, load them together.")
+    if all(KINDS[kind].phase == "forward" for _, kind in lanes[0].tasks):
+        notes.append("No span is a backward, so its time shows as idle.")
     return [
         Profile(
             rank=rank,
@@ -100,7 +108,7 @@ def read_lanes(lanes: list[Lane], replica: int) -> list[Profile]:
             steps=[_work(lane, step[lane], rank, len(lanes)) for step in steps.values()],
             shows_waits=bool(lane.kernels),
             step_numbers=tuple(steps),
-            notes=tuple(filter(notes.get, notes)),
+            notes=tuple(notes),
         )
         for rank, lane in enumerate(lanes)
     ]
@@ -144,11 +152,11 @@ def _argument(span: Span, names: Iterable[str]) -> int | None:
     return next((int(value) for value in values if re.fullmatch(r"[0-9]{1,15}", value)), None)
 
 
-def likeliest_names(documents: Iterable[Document], count: int = 8) -> list[tuple[str, int]]:
-    """The names that may be tasks, with how often each occurs: repeated, long and aptly named."""
+def likeliest_names(document: Document) -> list[tuple[str, int]]:
+    """The repeated, long or well-named spans that may be tasks, and how often each occurs."""
     times: dict[str, float] = defaultdict(float)
     occurs: Counter[str] = Counter()
-    for event in (each for it in documents for each in timed_events(it.trace_events)):
+    for event in timed_events(document.trace_events):
         name, duration = str(event.get("name")), event.get("dur")
         is_operator = event.get("cat") in ("cpu_op", "gpu_user_annotation", *Kernels.CATEGORIES)
         if not is_operator and isinstance(duration, int | float):
@@ -156,8 +164,10 @@ def likeliest_names(documents: Iterable[Document], count: int = 8) -> list[tuple
             times[name] += duration
             occurs[name] += 1
 
-    def promise(name: str) -> tuple[bool, bool, float]:
-        is_apt = bool(re.search("forward|backward|fwd|bwd", name, re.I))
-        return occurs[name] > 1, is_apt and not re.search("send|recv", name, re.I), times[name]
+    def likelihood(name: str) -> tuple[bool, bool, float]:
+        names_a_pass = bool(re.search("forward|backward|fwd|bwd", name, re.I))
+        names_a_transfer = bool(re.search("send|recv", name, re.I))
+        return occurs[name] > 1, names_a_pass and not names_a_transfer, times[name]
 
-    return [(name, occurs[name]) for name in sorted(occurs, key=promise, reverse=True)[:count]]
+    best = sorted(occurs, key=likelihood, reverse=True)[:_NAMES_SUGGESTED]
+    return [(name, occurs[name]) for name in best]

@@ -20,8 +20,8 @@ from pipeviz.workshop.checks.verdict import (
 )
 
 _MOST_MICROBATCHES = 200
-# Where the usual slips with the formula lead.
-_SLIPS = {
+# Where the usual mistakes with the formula lead.
+_KNOWN_MISTAKES = {
     28: "“At most” allows exactly 10%.",
     30: "Did you divide the idle time by the work? Divide by the total, idle time included.",
     **dict.fromkeys([36, 37, 40], "Did you count p turns of waiting? A stage waits for p − 1."),
@@ -84,8 +84,8 @@ def fewest_microbatches(microbatches: int) -> Verdict:
         raise Mistake(f"{outcome}, which is more than 10%.", picture)
     with_fewer = pv.simulate(pv.Schedule.named("gpipe", 4, count - 1)).summary().bubble_fraction
     if with_fewer <= 0.1:
-        slip = _SLIPS.get(count, "")
-        raise Mistake(f"{outcome}. That is enough, but fewer are enough too. {slip}", picture)
+        why = _KNOWN_MISTAKES.get(count, "")
+        raise Mistake(f"{outcome}. That is enough, but fewer are enough too. {why}", picture)
     return Verdict("right", f"{outcome}; with one fewer, for {with_fewer:.2%}.", picture)
 
 

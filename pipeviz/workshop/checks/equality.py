@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 
 import pipeviz as pv
 from pipeviz.workshop import models
-from pipeviz.workshop.checks.running import Loss, expect_close, listed, plain_step
+from pipeviz.workshop.checks.running import Loss, expect_close, plain_step, with_commas
 from pipeviz.workshop.checks.verdict import Mistake, Verdict, exercise, refuse_blanks, returned
 
 # A micro-batch's part of the loss, from its output, its target and the whole batch's target.
@@ -25,7 +25,7 @@ _SUMMED = "You add the losses up, but never divide: the batch's loss is a mean."
 @exercise("A micro-batch's mean must count in proportion to its part of all the rows.")
 def row_share(share: Share) -> Verdict:
     """The shares must add up to the whole batch's mean squared error, and so its gradients."""
-    slips: dict[str, Share] = {
+    known_mistakes: dict[str, Share] = {
         _UNWEIGHTED: lambda out, y, _: mse_loss(out, y),
         _EQUAL: lambda out, y, _: mse_loss(out, y) / 4,
         _SUMMED: lambda out, y, _: mse_loss(out, y, reduction="sum"),
@@ -46,7 +46,7 @@ def row_share(share: Share) -> Verdict:
         ),
     }
     for rows, chunks in [(10, 4), (7, 2), (12, 3)]:
-        _add_up(share, slips, models.mlp(2), *models.mlp_batch(rows), mse_loss, chunks)
+        _add_up(share, known_mistakes, models.mlp(2), *models.mlp_batch(rows), mse_loss, chunks)
     return Verdict("right", "Loss and gradients are the whole batch's, however the rows divide.")
 
 
@@ -64,7 +64,7 @@ def token_share(share: Share) -> Verdict:
         return (targets != models.PADDING).sum()
 
     by_rows = "You weight by rows, but equal rows hold unequal numbers of real tokens."
-    slips: dict[str, Share] = {
+    known_mistakes: dict[str, Share] = {
         _UNWEIGHTED: lambda out, y, _: mean(out, y),
         _SUMMED: lambda out, y, _: mean(out, y) * tokens(y),
         by_rows: lambda out, y, whole: mean(out, y) * len(y) / len(whole),
@@ -85,7 +85,7 @@ def token_share(share: Share) -> Verdict:
         ),
     }
     for rows, chunks in [(8, 4), (32, 3)]:
-        _add_up(share, slips, models.gpt(1), *models.gpt_batch(rows), mean, chunks)
+        _add_up(share, known_mistakes, models.gpt(1), *models.gpt_batch(rows), mean, chunks)
     x, y = models.gpt_batch(8)
     y[-2:] = models.PADDING
     _add_up(share, {}, models.gpt(1), x, y, mean, chunks=4)
@@ -94,24 +94,25 @@ def token_share(share: Share) -> Verdict:
 
 def _add_up(
     share: Share,
-    slips: Mapping[str, Share],
+    known_mistakes: Mapping[str, Share],
     model: nn.Module,
     x: Any,
     y: Tensor,
     loss_fn: Loss,
     chunks: int,
 ) -> None:
-    """`slips` are the usual wrong answers. One that gives the learner's sum names the mistake."""
+    """Of `known_mistakes`, the one that gives the learner's sum names what went wrong."""
     expected, gradients = plain_step(model, x, y, loss_fn)
     parts = list(zip(model(x).tensor_split(chunks), y.tensor_split(chunks), strict=True))
     shares = [_checked(returned(share(*part, y)), part[1]) for part in parts]
     total = torch.stack(shares).sum()
-    case = f"With micro-batches of {listed(len(target) for _, target in parts)} rows"
+    case = f"With micro-batches of {with_commas(len(target) for _, target in parts)} rows"
     try:
         expect_close(f"{case}, the sum of your shares", total, expected)
     except Mistake as mistake:
-        for words, slip in slips.items():
-            if math.isclose(total.item(), sum(slip(*p, y).item() for p in parts), rel_tol=1e-5):
+        for words, wrong_share in known_mistakes.items():
+            wrong_total = sum(wrong_share(*part, y).item() for part in parts)
+            if math.isclose(total.item(), wrong_total, rel_tol=1e-5):
                 raise Mistake(f"{words} {mistake}") from None
         raise
     total.backward()

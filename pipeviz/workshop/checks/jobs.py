@@ -1,7 +1,6 @@
-"""Checks for the lesson on planning a job and mending a slow one."""
+"""Lesson 15: choose among a plan's options, and mend a slow job."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
 from typing import Any
 
 import pipeviz as pv
@@ -10,6 +9,7 @@ from pipeviz.schedules.actions import CHECKPOINT_MODES
 from pipeviz.schedules.named import known_name
 from pipeviz.schedules.schedule import schedule_for
 from pipeviz.trace.wording import format_bytes, format_time
+from pipeviz.workshop.checks.running import stage_times
 from pipeviz.workshop.checks.verdict import Mistake, Verdict, exercise, whole_number
 
 SMALLER_DEVICE = 24 * 2**30
@@ -61,15 +61,13 @@ def mended_job(model: Sequence[Any], balance: Any, chunks: Any, schedule: Any) -
     if after.run.ranks != RANKS:
         raise Mistake(f"That takes {after.run.ranks} ranks, and you have {RANKS}.")
     before = _simulated(model, [len(model) // RANKS] * RANKS, 2, "gpipe")
-    speed_up, picture = (
-        before.summary().makespan / after.summary().makespan,
-        pv.plot_timeline(after),
-    )
+    speed_up = before.summary().makespan / after.summary().makespan
+    picture = pv.plot_timeline(after)
     if speed_up < SPEED_UP:
         diagnosis = after.diagnose()
-        left = {"uneven_stages": f"waiting for stage {diagnosis.slowest_stage}"}.get(
-            diagnosis.cause, "the schedule’s own bubble"
-        )
+        left = "the schedule’s own bubble"
+        if diagnosis.cause == "uneven_stages":
+            left = f"waiting for stage {diagnosis.slowest_stage}"
         raise Mistake(
             f"It is {speed_up:.2f} times as fast. Most of the idle time that is left is {left}.",
             picture,
@@ -79,6 +77,6 @@ def mended_job(model: Sequence[Any], balance: Any, chunks: Any, schedule: Any) -
 
 def _simulated(model: Sequence[Any], balance: list[int], chunks: int, schedule: Any) -> pv.Trace:
     delays = [layer.milliseconds / 1000 * ROWS / chunks for layer in model]
-    times = [sum(delays[start:end]) for start, end in pairwise(accumulate(balance, initial=0))]
+    times = stage_times(delays, balance)
     costs = pv.Costs(times, times, times, unit="seconds")
     return pv.simulate(schedule_for(schedule, len(balance), chunks), costs)

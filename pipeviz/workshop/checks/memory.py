@@ -5,7 +5,7 @@ from typing import Any
 
 import pipeviz as pv
 from pipeviz.workshop import models
-from pipeviz.workshop.checks.running import listed, record_backward
+from pipeviz.workshop.checks.running import record_backward, with_commas
 from pipeviz.workshop.checks.verdict import Mistake, Verdict, exercise, whole_number
 
 CAP_KIB, MOST_CLOCKS = 600, 30
@@ -60,10 +60,10 @@ def selective_policy(policy: Any) -> Verdict:
             "are kept, and not those that run again."
         )
     if cheap := sorted(name for name in kept if not _EXPENSIVE.search(name)):
+        names = with_commas(f"`{name}`" for name in cheap[:3])
         raise Mistake(
-            f"You also keep the results of {listed(f'`{name}`' for name in cheap[:3])}"
-            f"{' and more' * (len(cheap) > 3)}. That is no matrix product: it is cheap to compute "
-            "again, so keeping it only costs memory.",
+            f"You also keep the results of {names}{' and more' if len(cheap) > 3 else ''}. That is "
+            "no matrix product: it is cheap to compute again, so keeping it only costs memory.",
             pv.plot_memory(trace),
         )
     peak = _peak_under(POLICY_CAP_KIB, trace, "The policy keeps too much.")

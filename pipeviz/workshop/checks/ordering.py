@@ -11,7 +11,7 @@ import pipeviz as pv
 from pipeviz.engine.graph.walk import walk
 from pipeviz.schedules.actions import Action
 from pipeviz.views.drawing.picture import Picture
-from pipeviz.workshop.checks.running import expect_close, listed
+from pipeviz.workshop.checks.running import expect_close, with_commas
 from pipeviz.workshop.checks.verdict import Mistake, StillOpen, Verdict, exercise, returned
 from pipeviz.workshop.orders import Waits, backward_waits, count_orders
 
@@ -31,22 +31,22 @@ def backward_order(forward: Forward) -> Verdict:
         for task in sorted(waits):
             later = task._replace(microbatch=task.microbatch + 1)
             if later in waits and later not in waits[task]:
-                order = _order_that_hurries(task, waits)
+                order = _order_with_earliest(task, waits)
                 raise Mistake(
                     f"{_why_unordered(waits)} {size}, your graph allows {count_orders(waits):,} "
-                    f"orders. In this one {task} runs before {later}: {listed(order)}.",
+                    f"orders. In this one {task} runs before {later}: {with_commas(order)}.",
                     _timeline(order, stages, microbatches),
                 )
         for task in sorted(waits):
             for other in sorted(waits[task]):
                 if other.stage < task.stage or other.microbatch < task.microbatch:
-                    wraps = (other.microbatch, task.microbatch) == (0, microbatches - 1)
-                    raise Mistake(
+                    why = (
                         f"{size}, you make {task} wait for {other}. GPipe lets those two run side "
                         "by side, so that edge only makes a stage idle."
-                        + wraps
-                        * " Micro-batch 0 has none before it, and `xs[-1]` is the last."
                     )
+                    if (other.microbatch, task.microbatch) == (0, microbatches - 1):
+                        why += " Micro-batch 0 has none before it, and `xs[-1]` is the last."
+                    raise Mistake(why)
     orders = count_orders(_waits_in_graph(forward, 3, 4))
     return Verdict(
         "right",
@@ -91,7 +91,7 @@ def _waits_in_graph(forward: Forward, stages: int, microbatches: int) -> Waits:
     return backward_waits(edges, tasks)
 
 
-def _order_that_hurries(task: Action, waits: Waits) -> list[Action]:
+def _order_with_earliest(task: Action, waits: Waits) -> list[Action]:
     """A legal order with `task` as early as it can be."""
     first = waits[task] | {task}
     return sorted(waits, key=lambda each: (each not in first, len(waits[each]), each))

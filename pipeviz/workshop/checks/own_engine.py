@@ -14,7 +14,7 @@ from pipeviz.schedules.actions import Action
 from pipeviz.trace.marked.notes import early_note
 from pipeviz.trace.wording import counted
 from pipeviz.workshop import minigpipe
-from pipeviz.workshop.checks.running import expect_close, listed
+from pipeviz.workshop.checks.running import expect_close, with_commas
 from pipeviz.workshop.checks.verdict import Mistake, StillOpen, Verdict, exercise, returned
 from pipeviz.workshop.models import mlp, mlp_batch
 
@@ -211,7 +211,7 @@ def own_cut(forward_task: Callable[..., Any], backward_task: Callable[..., Any])
     return Verdict(
         "right",
         "The gradients are the plain model's, and the stages hold at most "
-        f"{listed(trace.summary().peak_in_flight)} micro-batches.",
+        f"{with_commas(trace.summary().peak_in_flight)} micro-batches.",
         pv.plot_timeline(trace),
     )
 

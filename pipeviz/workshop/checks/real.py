@@ -42,12 +42,12 @@ def two_processes(model: nn.Sequential, x: Any, y: Any, run_job: Callable[[], An
         raise Mistake(f"{mistake} Use `model`, `x`, `y` and the loss from above.") from None
 
     idle = trace.summary().bubble_fraction
-    rival = pv.simulate(pv.Schedule.named("1f1b", 2, trace.run.microbatches))
+    baseline = pv.simulate(pv.Schedule.named("1f1b", 2, trace.run.microbatches))
     outcome = (
         f"The plain model's loss and gradients, with {idle:.1%} idle clocks; 1F1B has "
-        f"{rival.summary().bubble_fraction:.1%} with as many micro-batches."
+        f"{baseline.summary().bubble_fraction:.1%} with as many micro-batches."
     )
-    if idle >= rival.summary().bubble_fraction:
+    if idle >= baseline.summary().bubble_fraction:
         if trace.run.microbatches == 1:
             why = "One micro-batch leaves nothing to overlap."
         else:

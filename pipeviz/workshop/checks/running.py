@@ -1,6 +1,7 @@
 """What the checks share: recording a real run, and holding a result against plain PyTorch's."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -31,6 +32,11 @@ def record_schedule(schedule: pv.Schedule) -> pv.Trace:
     return trace
 
 
+def stage_times(delays: Sequence[float], balance: Sequence[int]) -> list[float]:
+    """The sum of the layers' delays in each stage."""
+    return [sum(delays[start:end]) for start, end in pairwise(accumulate(balance, initial=0))]
+
+
 def plain_step(model: nn.Module, x: Any, y: Any, loss_fn: Loss) -> tuple[Tensor, dict[str, Tensor]]:
     """The whole batch's loss and gradients. The model's `.grad` is left alone."""
     weights = dict(model.named_parameters())
@@ -54,11 +60,13 @@ def expect_close(what: str, got: Any, expected: Tensor) -> None:
         raise Mistake(f"{what} is {shown[0]}, but should be {shown[1]}.")
 
 
-def listed(values: Iterable[Any]) -> str:
+def with_commas(values: Iterable[Any]) -> str:
     """Values with commas between them."""
     return ", ".join(map(str, values))
 
 
 def _first_values(tensor: Tensor) -> str:
-    text = listed(f"{value:.5g}" for value in tensor.flatten()[:3].tolist())
-    return text if tensor.numel() == 1 else f"[{text}{', …' * (tensor.numel() > 3)}]"
+    text = with_commas(f"{value:.5g}" for value in tensor.flatten()[:3].tolist())
+    if tensor.numel() == 1:
+        return text
+    return f"[{text}, …]" if tensor.numel() > 3 else f"[{text}]"

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Sequence
-from itertools import accumulate, pairwise, takewhile
+from itertools import accumulate, takewhile
 from typing import Any
 
 import torch
@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 import pipeviz as pv
-from pipeviz.engine.balance import best_split
-from pipeviz.workshop.checks.running import listed, record_schedule
+from pipeviz.schedules.splitting import best_split
+from pipeviz.workshop.checks.running import record_schedule, stage_times, with_commas
 from pipeviz.workshop.checks.verdict import (
     Mistake,
     StillOpen,
@@ -100,7 +100,7 @@ def _delay_fault(schedule: pv.Schedule) -> str:
         return "Every rank puts off equally many Ws, but they do not have equal room for that."
     if owed[0] > owed[-1]:
         return "The early ranks put off the most Ws, but they have the least room for that."
-    return f"Your ranks put off up to {listed(owed)} Ws."
+    return f"Your ranks put off up to {with_commas(owed)} Ws."
 
 
 @exercise(
@@ -148,8 +148,9 @@ def _run_within(
         )
     if any(held > peak for held, peak in zip(summary.peak_in_flight, peaks, strict=True)):
         raise Mistake(
-            f"{case}, it is fast enough, but the ranks hold up to {listed(summary.peak_in_flight)} "
-            f"micro-batches in flight, and {listed(peaks)} will do. {why}",
+            f"{case}, it is fast enough, but the ranks hold up to "
+            f"{with_commas(summary.peak_in_flight)} micro-batches in flight, and "
+            f"{with_commas(peaks)} will do. {why}",
             pv.plot_timeline(trace),
         )
     return trace
@@ -160,7 +161,7 @@ def _passed(trace: pv.Trace) -> Verdict:
     return Verdict(
         "right",
         f"{summary.makespan:g} clocks on real tensors, with at most "
-        f"{listed(summary.peak_in_flight)} micro-batches in flight.",
+        f"{with_commas(summary.peak_in_flight)} micro-batches in flight.",
         pv.plot_timeline(trace),
     )
 
@@ -171,8 +172,9 @@ def _passed(trace: pv.Trace) -> Verdict:
 )
 def balance(model: nn.Sequential, layers_per_stage: Iterable[int]) -> Verdict:
     """On 4 stages under 1F1B, this balance of `Slow` layers must be within 5 % of the best."""
-    counts = list(layers_per_stage) if isinstance(layers_per_stage, Iterable) else []
-    if len(counts) != 4 or sum(counts := [whole_number(n, least=1) for n in counts]) != len(model):
+    given = list(layers_per_stage) if isinstance(layers_per_stage, Iterable) else []
+    counts = [whole_number(count, least=1) for count in given] if len(given) == 4 else []
+    if sum(counts) != len(model):
         raise Mistake(
             f"Give a list of how many layers each of the 4 stages gets, which adds up to "
             f"{len(model)}: not where to cut, and not milliseconds."
@@ -184,10 +186,10 @@ def balance(model: nn.Sequential, layers_per_stage: Iterable[int]) -> Verdict:
     delays: list[Any] = [layer.milliseconds for layer in model]
     excess = _step_time(delays, pipe.balance) / _step_time(delays, best_split(delays, 4)) - 1
     standing = f"{excess:.1%} longer than" if excess > 0 else "as short as"
-    times, picture = _stage_times(delays, pipe.balance), pv.plot_timeline(trace, "measured")
+    times, picture = stage_times(delays, pipe.balance), pv.plot_timeline(trace, "measured")
     outcome = (
-        f"Your stages take {listed(times)} ms forward, which makes a step {standing} with the best "
-        "split."
+        f"Your stages take {with_commas(times)} ms forward, which makes a step {standing} with "
+        "the best split."
     )
     if excess > 0.05:
         slowest = f"Stage {times.index(max(times))} has too much, and the others wait for it."
@@ -195,12 +197,7 @@ def balance(model: nn.Sequential, layers_per_stage: Iterable[int]) -> Verdict:
     return Verdict("right", f"{outcome} This is how it really ran:", picture)
 
 
-def _stage_times(delays: Sequence[float], layers_per_stage: Sequence[int]) -> list[float]:
-    cuts = accumulate(layers_per_stage, initial=0)
-    return [sum(delays[start:end]) for start, end in pairwise(cuts)]
-
-
 def _step_time(delays: Sequence[float], layers_per_stage: Sequence[int]) -> float:
-    times = _stage_times(delays, layers_per_stage)
+    times = stage_times(delays, layers_per_stage)
     costs = pv.Costs(forward=times, backward_input=times, backward_weight=times)
     return pv.simulate(pv.Schedule.named("1f1b", 4, 8), costs).summary().makespan

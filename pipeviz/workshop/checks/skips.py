@@ -14,7 +14,7 @@ from pipeviz.engine.skip.layers import Skippable
 from pipeviz.engine.skip.store import use_store
 from pipeviz.views.drawing.picture import Picture
 from pipeviz.workshop import models
-from pipeviz.workshop.checks.running import expect_close, listed, record_backward
+from pipeviz.workshop.checks.running import expect_close, record_backward, with_commas
 from pipeviz.workshop.checks.verdict import (
     Mistake,
     StillOpen,
@@ -136,8 +136,8 @@ def copies_saved_per_skip(saved: Mapping[str, int]) -> Verdict:
             raise Mistake(f"`{layer}`: {fault} Here are one micro-batch's skips:", picture)
     return Verdict(
         "right",
-        f"{listed(carried.values())} copies without portals, {listed(direct.values())} with. The "
-        "longer a skip, the more its portal saves. Backward saves as many again.",
+        f"{with_commas(carried.values())} copies without portals, {with_commas(direct.values())} "
+        "with. The longer a skip, the more its portal saves. Backward saves as many again.",
     )
 
 
@@ -157,7 +157,7 @@ def copies_saved(copies: int) -> Verdict:
 
 def _miscount(answer: int, carried: int, direct: int) -> str | None:
     saved = carried - direct
-    slips = {
+    known_mistakes = {
         2 * saved: "Count the forward pass only.",
         direct: "That is how many copies a portal still makes, not how many it saves.",
         carried // _MICROBATCHES: "That is one micro-batch's copies without portals.",
@@ -166,7 +166,7 @@ def _miscount(answer: int, carried: int, direct: int) -> str | None:
         saved: None,
     }
     otherwise = "Count the boundaries that a skip crosses, and not the stages that it touches."
-    return slips.get(answer, otherwise)
+    return known_mistakes.get(answer, otherwise)
 
 
 @functools.cache

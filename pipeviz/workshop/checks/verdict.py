@@ -15,6 +15,7 @@ import torch
 
 import pipeviz
 from pipeviz.views.drawing.picture import Picture
+from pipeviz.workshop.models import seeded
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -53,7 +54,7 @@ class Verdict:
         html = f"<b>{heading}</b> {_as_html(self.message)}"
         if self.hint:
             # Folded away until the learner has tried.
-            state = " open" * (self.status == "wrong")
+            state = " open" if self.status == "wrong" else ""
             html += f"<details{state}><summary>Hint</summary>{_as_html(self.hint)}</details>"
         style = f"border-left: 4px solid {colour}; background: {colour}1a; padding: 6px 12px"
         box = f'<div style="{style}; line-height: 1.6">{html}</div>'
@@ -82,8 +83,7 @@ def exercise(hint: str) -> Callable[[Callable[P, Verdict]], Callable[P, Verdict]
         def run(*args: P.args, **kwargs: P.kwargs) -> Verdict:
             try:
                 refuse_blanks(*args, *kwargs.values())
-                with torch.random.fork_rng(devices=[]), torch.enable_grad():
-                    torch.default_generator.manual_seed(0)
+                with seeded(), torch.enable_grad():
                     return check(*args, **kwargs)
             except StillOpen as blank:
                 return Verdict("open", str(blank), hint=hint)
@@ -115,7 +115,7 @@ def whole_number(answer: Any, least: int) -> int:
     if isinstance(answer, float) and answer.is_integer():
         answer = int(answer)
     if not hasattr(answer, "__index__") or answer < least:
-        quotes = " Write it with no quotes." * isinstance(answer, str)
+        quotes = " Write it with no quotes." if isinstance(answer, str) else ""
         raise Mistake(f"Give a whole number, {least} or more, not `{answer!r}`.{quotes}")
     return operator.index(answer)
 

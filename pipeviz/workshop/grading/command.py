@@ -14,8 +14,8 @@ from pipeviz.trace.wording import counted
 from pipeviz.workshop.grading.assignment import Assignment
 from pipeviz.workshop.grading.process import Limits
 from pipeviz.workshop.grading.sheet import as_csv
-from pipeviz.workshop.grading.submissions import Submission, find_submissions
-from pipeviz.workshop.lessons import lesson_files
+from pipeviz.workshop.grading.submissions import find_submissions
+from pipeviz.workshop.lessons import lessons_numbered
 
 
 def grade_class(
@@ -31,7 +31,8 @@ def grade_class(
         raise ValueError(f"the grades are a CSV: give a name that ends in .csv, not {output.name}")
     puzzles = dict(map(_named_puzzle, puzzle_names))
     submissions = find_submissions(directory, puzzles, ignore=output)
-    assignment = Assignment(_lessons(lesson_numbers, submissions), puzzles, limits)
+    handed_in = {each.lesson for submission in submissions for each in submission.notebooks}
+    assignment = Assignment(lessons_numbered(lesson_numbers) or sorted(handed_in), puzzles, limits)
     if not (submissions and assignment.columns):
         raise ValueError(
             f"{directory} holds no copy of a lesson. Give the folder that holds the students' "
@@ -48,7 +49,8 @@ def grade_class(
             rows.append(row)
             counts = Counter(row.mark(column).status for column in assignment.columns)
             said = ", ".join(f"{count} {status}" for status, count in counts.most_common())
-            click.echo(encodable(f"  {row.student}: {said}{' (see notes)' * bool(row.notes)}"))
+            remark = " (see notes)" if row.notes else ""
+            click.echo(encodable(f"  {row.student}: {said}{remark}"))
         scratch.write_bytes(encodable(as_csv(rows, assignment.columns)).encode())
     click.echo(f"Wrote {output}")
 
@@ -58,11 +60,3 @@ def _named_puzzle(given: str) -> tuple[str, Puzzle]:
     puzzle = find_puzzle(given)
     rungs = (name for name, rung in LADDER.items() if rung.puzzle is puzzle)
     return next(rungs, Path(given).stem), puzzle
-
-
-def _lessons(numbers: Sequence[int], submissions: Sequence[Submission]) -> list[Path]:
-    lessons = {int(path.name[:2]): path for path in lesson_files()}
-    if unknown := set(numbers) - lessons.keys():
-        raise ValueError(f"there is no lesson {min(unknown)}: they go from 0 to {max(lessons)}")
-    handed_in = {each.lesson for submission in submissions for each in submission.notebooks}
-    return sorted({lessons[number] for number in numbers} or handed_in)

@@ -36,7 +36,7 @@ class Grader:
     def __init__(self, exercises: Sequence[Exercise], log: Callable[..., None]) -> None:
         self.log = log
         self.unsolved = list(exercises)
-        self.givens = {each.name: _givens(each) for each in exercises}
+        self.given = {each.name: _given_values(each) for each in exercises}
         self.originals = Originals()
         # Pickle and dataclasses look for a notebook's classes in `__main__`.
         main = sys.modules["__main__"] = ModuleType("__main__")
@@ -86,7 +86,7 @@ class Grader:
             self.log(note=f"it changed pipeviz, which was undone: {', '.join(replaced[:3])}")
         answers = {name: self.namespace[name] for name in exercise.answers}
         try:
-            verdict = eval(exercise.call, self.givens[exercise.name] | answers | {"checks": checks})
+            verdict = eval(exercise.call, self.given[exercise.name] | answers | {"checks": checks})
             mark = Mark(verdict.status, verdict.message if verdict.status == "wrong" else "")
         except BaseException as error:
             mark = Mark("wrong", f"The answer {describe_error(error)}")
@@ -109,10 +109,10 @@ def run_cell(source: str, namespace: Namespace, name: str = "<cell>") -> set[str
     return names_defined(source)
 
 
-def _givens(exercise: Exercise) -> Namespace:
+def _given_values(exercise: Exercise) -> Namespace:
     """What the check takes besides the answer, from our cells and not from the student's."""
     namespace = {"__name__": "lesson"}
-    for cell in exercise.givens:
+    for cell in exercise.given_cells:
         run_cell(cell, namespace)
     return namespace
 

@@ -67,21 +67,18 @@ def _is_a_class(submissions: list[Submission]) -> bool:
 
 
 def _by_student(
-    folder: File, nameless: str, puzzles: Collection[str], ignore: Path | None
+    folder: File, default_name: str, puzzles: Collection[str], ignore: Path | None
 ) -> list[Submission]:
     suffixes = (".ipynb", ".zip", ".csv") if puzzles else (".ipynb", ".zip")
+    ignored = os.path.realpath(ignore) if ignore else None
     found: dict[str, Submission] = {}
     for entry in _entries(folder):
-        if (
-            isinstance(entry, Path)
-            and ignore
-            and os.path.realpath(entry) == os.path.realpath(ignore)
-        ):
+        if isinstance(entry, Path) and os.path.realpath(entry) == ignored:
             continue
         if entry.is_dir():
             student = _named_by_platform(entry.name) or entry.name
         elif entry.name.lower().endswith(suffixes) or _named_by_platform(entry.name):
-            student = student_of(entry.name, puzzles) or nameless
+            student = student_of(entry.name, puzzles) or default_name
         else:
             continue
         _collect(entry, entry.name, found.setdefault(student, Submission(student)))

@@ -2,8 +2,7 @@
 
 import copy
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from itertools import cycle, islice
 from typing import Any
 
@@ -16,7 +15,7 @@ import pipeviz as pv
 from pipeviz.engine import stream as streams
 from pipeviz.engine.partition.devices import devices_of_kind
 from pipeviz.workshop.machine import Absent, Fault
-from pipeviz.workshop.models import mlp, mlp_batch
+from pipeviz.workshop.models import mlp, mlp_batch, seeded
 
 _WAYS = (None, "1f1b", "zb_h1")  # pipe(x) and backward(); step, with B whole and split
 _TASK_SECONDS = 0.02
@@ -39,7 +38,7 @@ def kinds_for_processes() -> list[str]:
 def training(devices: Sequence[torch.device]) -> str:
     """Three stages give the plain model's gradients, and a recompute repeats its dropout."""
     placed = list(islice(cycle(devices), 3))
-    with _seeded():
+    with seeded():
         model = mlp(3)
     expected = _gradients(copy.deepcopy(model).to(placed[0]), placed[0], None)
     for way in _WAYS:
@@ -49,7 +48,7 @@ def training(devices: Sequence[torch.device]) -> str:
     def with_dropout(checkpoint: str) -> dict[str, Tensor]:
         layers = nn.Sequential(model[0], nn.Dropout(), model[1], model[2])
         pipe = pv.GPipe(layers, [2, 1, 1], devices=placed, chunks=4, checkpoint=checkpoint)
-        with _seeded():
+        with seeded():
             return _gradients(pipe, placed[-1], None)
 
     _compare(with_dropout("always"), with_dropout("never"), "when dropout is recomputed")
@@ -82,7 +81,7 @@ def timing(device: torch.device) -> str:
 
 def operator_graph() -> str:
     """The one picture that needs Graphviz."""
-    with _seeded():
+    with seeded():
         output = mlp(1)(mlp_batch()[0])
     try:
         pv.plot_graph(output, "ops").svg()
@@ -95,7 +94,7 @@ def two_processes(kind: str) -> str:
     """PyTorch's own runtime gives the plain model's gradients."""
     if not torch.distributed.is_available():
         raise Absent("this torch was built without torch.distributed, which lesson 11 needs")
-    with _seeded():
+    with seeded():
         model = mlp(2)
     x, y = mlp_batch()
     result = pv.distributed.run(model, x, y, mse_loss, balance=[1, 1], device=kind, timeout=40)
@@ -128,14 +127,6 @@ class _Work(nn.Module):
         self(None)
         streams.synchronize(self.device)
         return time.perf_counter() - began
-
-
-@contextmanager
-def _seeded() -> Iterator[None]:
-    """The same random numbers each time, and the caller's left as they were."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        yield
 
 
 def _gradients(model: nn.Module, last: torch.device, way: str | None) -> dict[str, Tensor]:

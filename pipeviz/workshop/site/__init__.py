@@ -14,15 +14,14 @@ from pipeviz.workshop.site import lessons, manual, puzzles, schedules
 from pipeviz.workshop.site.folder import Written, check_folder, write_folder
 from pipeviz.workshop.site.pages import Files, Site
 from pipeviz.workshop.site.prose import code_colours
-from pipeviz.workshop.site.sketch import named_sketch
 
 
 def write_site(
     directory: Path,
     lesson_paths: Sequence[Path],
     *,
-    solutions: bool = False,
-    report: Callable[[str], None] = lambda line: None,
+    solutions: bool,
+    report: Callable[[str], None],
 ) -> Written:
     """Run these lessons and write the site. Files that are not the site's own are left alone."""
     directory = directory.expanduser()
@@ -50,7 +49,8 @@ def _front(site: Site) -> Files:
     web = files(__name__) / "web"
     own_styles = (web / "site.css").read_text(encoding="utf-8")
     sketches = {
-        RECIPES[name].title: named_sketch(name, 4, 6) for name in ("gpipe", "1f1b", "zb_h1")
+        RECIPES[name].title: schedules.named_sketch(name, 4, 6)
+        for name in ("gpipe", "1f1b", "zb_h1")
     }
     return {
         "site.css": stylesheet() + code_colours() + own_styles,

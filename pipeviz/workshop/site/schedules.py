@@ -1,13 +1,16 @@
 """A page for each named schedule: its explorer, its figures and its paper."""
 
-from pipeviz.schedules.named import RECIPES, nearest_microbatches
+from typing import NamedTuple
+
+from pipeviz.schedules.named import RECIPES
 from pipeviz.schedules.schedule import Schedule
 from pipeviz.trace.simulation import simulate
+from pipeviz.trace.summary import Summary
 from pipeviz.views.display import mimebundle
+from pipeviz.views.drawing.theme import TASK_ROLES
 from pipeviz.workshop.site.pages import Entry, Files, Site
 from pipeviz.workshop.site.papers import IDEAS
 from pipeviz.workshop.site.prose import highlighted
-from pipeviz.workshop.site.sketch import named_sketch
 
 _SHOWN = (4, 8)  # ranks and micro-batches
 _SIZES = ((2, 4), (4, 8), (4, 16), (8, 16), (8, 32))
@@ -19,8 +22,30 @@ _LAYOUTS = {
 }
 
 
+class Sketch(NamedTuple):
+    """A schedule as a small picture without words, for cards and the front page.
+
+    Its `boxes` are (start, length, rank, colour role, micro-batch).
+    """
+
+    summary: Summary
+    ranks: int
+    boxes: list[tuple[float, float, int, str, int]]
+
+
+def named_sketch(name: str, ranks: int, microbatches: int) -> Sketch:
+    """The simulation of a named schedule. The `sketch` macro in web/parts.html draws it."""
+    trace = simulate(Schedule.named(name, ranks, microbatches))
+    boxes = [
+        (task.start, task.end - task.start, task.rank, TASK_ROLES[kind], microbatch)
+        for task in trace.tasks()
+        for _, kind, microbatch in [task.action]
+    ]
+    return Sketch(trace.summary(), ranks, boxes)
+
+
 def _entry(name: str) -> Entry:
-    idea, _ = IDEAS.get(name, ("", None))
+    idea, _ = IDEAS[name]
     return Entry(f"schedules/{name}.html", RECIPES[name].title, about=idea)
 
 
@@ -32,15 +57,14 @@ def entries() -> list[Entry]:
 def pages(site: Site) -> Files:
     """The gallery of the schedules, and a page for each."""
     found = Files()
-    families: dict[str, list[tuple[Entry, object]]] = {}
+    families: dict[str, list[tuple[Entry, Sketch]]] = {}
     for name, recipe in RECIPES.items():
-        entry, size = _entry(name), _allowed(name, *_SHOWN)
-        family = _LAYOUTS.get(recipe.layout, recipe.layout)
-        families.setdefault(family, []).append((entry, named_sketch(name, *size)))
-        sizes = dict.fromkeys(_allowed(name, *each) for each in _SIZES)
+        entry, (ranks, microbatches) = _entry(name), _SHOWN
+        family = _LAYOUTS[recipe.layout]
+        families.setdefault(family, []).append((entry, named_sketch(name, *_SHOWN)))
         code = (
             "import pipeviz as pv\n\n"
-            f'schedule = pv.Schedule.named("{name}", ranks={size[0]}, microbatches={size[1]})\n'
+            f'schedule = pv.Schedule.named("{name}", ranks={ranks}, microbatches={microbatches})\n'
             "pv.explore(pv.simulate(schedule))"
         )
         found |= site.page(
@@ -48,14 +72,10 @@ def pages(site: Site) -> Files:
             "schedule",
             entry.title,
             family=family,
-            paper=IDEAS.get(name, ("", None))[1],
-            explorer=mimebundle(simulate(Schedule.named(name, *size)))["text/html"],
-            figures={each: simulate(Schedule.named(name, *each)).summary() for each in sizes},
+            paper=IDEAS[name][1],
+            explorer=mimebundle(simulate(Schedule.named(name, *_SHOWN)))["text/html"],
+            figures={each: simulate(Schedule.named(name, *each)).summary() for each in _SIZES},
             code=highlighted(code, "python"),
         )
     values = {"families": families, "shown": _SHOWN}
     return found | site.page("schedules/index.html", "schedules", "Schedules", **values)
-
-
-def _allowed(name: str, ranks: int, microbatches: int) -> tuple[int, int]:
-    return ranks, nearest_microbatches([name], ranks, microbatches)[-1]
