@@ -5,7 +5,6 @@ whole job and runs its own stages; the gradients come back by name and are added
 """
 
 import logging
-import pickle
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -16,7 +15,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pipeviz.distributed import pickling
 from pipeviz.distributed.processes import on_processes
 from pipeviz.distributed.recording import record
 from pipeviz.distributed.schedule import check_one_copy, to_torch
@@ -24,6 +22,8 @@ from pipeviz.distributed.stages import FlatStage, connect
 from pipeviz.distributed.torch_internals import original_error
 from pipeviz.engine import torch_internals
 from pipeviz.engine.fidelity.loss.split_loss import LossFunction, SplitLoss
+from pipeviz.engine.fidelity.rows.habits import marked_as_before
+from pipeviz.engine.fidelity.rows.lists import settle_lists
 from pipeviz.engine.fidelity.rows.rehearsal import rehearse
 from pipeviz.engine.fidelity.state.contents import Contents
 from pipeviz.engine.gpipe import GPipe
@@ -78,10 +78,10 @@ def run(
     """
     if not timeout > 0:
         raise ValueError(f"timeout must be more than 0 seconds, not {timeout!r}")
-    # What a model's own forward does between its blocks, such as counting calls, happens here.
+    # What a model's glue changes, such as a count of calls, is changed in this process. Undo that.
     before = Contents([getattr(model, "_model", None)])
     try:
-        job = plan(model, x, target, loss_fn, balance, schedule, chunks, reduction, device)
+        job = make_job(model, x, target, loss_fn, balance, schedule, chunks, reduction, device)
         backend = "nccl" if job.device == "cuda" else "gloo"
         shares = on_processes(job.work, job.schedule.ranks, backend=backend, timeout=timeout)
     finally:
@@ -111,9 +111,6 @@ class Job:
     dtype: torch.dtype
     autocast: torch.dtype | None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (pickling.dumps(vars(self)),)
-
     def work(self) -> _Share:
         """Do this rank's part. It runs in the rank's process, on a copy of the job."""
         rank = dist.get_rank()
@@ -126,13 +123,13 @@ class Job:
         def feed(microbatch: int) -> MicroBatch:
             return _copied(self.inputs[microbatch], device)
 
-        def foresee(microbatch: int, then: Callable[[Any], Any]) -> Any:
+        def run_ahead(microbatch: int, then: Callable[[Any], Any]) -> Any:
             """For labels that come out of the model. This rank has a copy of every stage."""
             partition = replace(self.partition, devices=(device,) * len(self.partition))
             partition.stages.to(device)
             return rehearse(partition, microbatch, self.inputs[microbatch], then=then)
 
-        share = partial(self.loss.share, rehearse=foresee)
+        share = partial(self.loss.share, rehearse=run_ahead)
         own = {
             index: FlatStage(
                 self.partition,
@@ -186,11 +183,7 @@ class Job:
         return torch.autocast(self.device, self.autocast, enabled, cache_enabled=False)
 
 
-def _unpickled(fields: bytes) -> Job:
-    return Job(**pickle.loads(fields))
-
-
-def plan(
+def make_job(
     model: nn.Module,
     x: Any,
     target: Any,
@@ -210,7 +203,7 @@ def plan(
     _check_weights(pipe)
     batch = Batch.of_inputs(pipe._inputs(x))
     sizes = _equal_sizes(batch.rows, chunks)
-    loss = SplitLoss(loss_fn, reduction, target, sizes)
+    loss = SplitLoss(loss_fn, reduction, marked_as_before(pipe, target, batch.rows), sizes)
     # Pickling a view would send all the memory behind it.
     loss.targets = [_copied(microbatch, "cpu") for microbatch in loss.targets]
     is_watched_on_cpu = pipe._model is not None and pipe.devices[0].type == "cpu"
@@ -218,7 +211,9 @@ def plan(
     _check_placement(pipe, [_device_of(device, rank) for rank in schedule.rank_of_stage])
     with torch.enable_grad():
         pipe._check_can_step()
+        batch = settle_lists(pipe, pipe._partition, batch, sizes)
         partition = pipe._partition(batch, sizes)
+    loss.known_joins = partition.joins()
     return Job(
         partition,
         dict(pipe.named_parameters()),

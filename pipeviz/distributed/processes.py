@@ -19,10 +19,10 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-import cloudpickle
 import torch
 
 from pipeviz.console import printable
+from pipeviz.distributed import pickling
 
 Answer = TypeVar("Answer")
 
@@ -38,7 +38,7 @@ def on_processes(
 ) -> list[Answer]:
     """What `function` returns on each rank of a new process group; the first error is raised."""
     try:
-        work = cloudpickle.dumps(function)
+        work = pickling.dumps(function)
     except Exception as error:
         raise TypeError(
             f"the model, the batch or the loss cannot be sent to another process: {error}. "

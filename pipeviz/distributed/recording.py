@@ -71,8 +71,8 @@ def record(schedule: Any, *, limit: int = 1_000_000, timeout: float = 30) -> Ite
         raise
     finally:
         deadline = time.monotonic() + timeout
-        watcher.stopwatch.catch_up(deadline)
-        own = _Report(watcher.stopwatch.origin, watcher.runs())
+        watcher.catch_up(deadline)
+        own = _Report(watcher.origin, watcher.runs())
         runs = _merged(own, *_exchange(own, mailbox, rank, ranks, deadline))
         trace._follow(lambda: runs)
         trace._settle()
@@ -89,7 +89,7 @@ def _exchange(
         for position in range(len(messages)):
             messages[position] = mailbox.collect(position + 1, deadline)
     except RuntimeError as error:
-        # The store has gone with the process that held it. That is the job's news, not ours.
+        # The store has gone with the process that held it. The job will report that by itself.
         _warn(f"rank {rank} could not reach the job's store, so the trace lacks ranks: {error}")
     else:
         if silent := [at for at, message in enumerate(messages, 1) if message is None]:
@@ -107,8 +107,8 @@ def _warn(message: str) -> None:
 def _merged(own: _Report, *others: _Report | None) -> list[Run]:
     """One run per step. Where a rank's record ends early at its limit, so do all."""
     reports = [own, *filter(None, others)]
-    cut_at = [len(report.runs) for report in reports if report.runs and report.runs[-1].truncated]
-    steps = min(cut_at) if cut_at else max(len(report.runs) for report in reports)
+    limits = [len(report.runs) for report in reports if report.runs and report.runs[-1].truncated]
+    steps = min(limits) if limits else max(len(report.runs) for report in reports)
     runs = []
     for step in range(steps):
         present = [report for report in reports if step < len(report.runs)]
@@ -117,11 +117,11 @@ def _merged(own: _Report, *others: _Report | None) -> list[Run]:
             [shifted(event, (report.origin - own.origin) / 1e9) for event in part.events]
             for report, part in zip(present, parts, strict=True)
         ]
-        # A rank that fails in a task takes the others with it; their errors only echo its own.
+        # A rank that fails in a task takes the others with it; their errors follow from its own.
         failures = sorted(filter(None, (p.failure for p in parts)), key=lambda f: f.action is None)
         run = replace(
             parts[0],
-            stages=tuple(
+            stages=tuple(  # only a stage's own rank knows its device and its layers
                 max(views, key=lambda stage: stage.device)
                 for views in zip(*(part.stages for part in parts), strict=True)
             ),

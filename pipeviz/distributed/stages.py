@@ -2,7 +2,7 @@
 
 The runtime passes a flat tuple of tensors, into buffers that it makes in advance. So each stage
 first runs once to learn the form of its output, and is then held to that form: a tensor of another
-shape would fill only part of its buffer, without a word.
+shape would fill only part of its buffer, and nothing would say so.
 
 It also sends only to the next stage. So there are no portals: a skip travels beside the output,
 through every stage between its ends.
@@ -32,6 +32,8 @@ from pipeviz.engine.torch_internals import Node
 
 
 class _Slot(NamedTuple):
+    """One tensor that crosses a boundary, without its numbers."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     requires_grad: bool
@@ -61,7 +63,7 @@ class _Form(NamedTuple):
 
 
 class FlatStage(nn.Module):
-    """One stage of a partition, taking and giving flat tuples of tensors that end in a receipt.
+    """One stage of a partition, taking and giving flat tuples of tensors, for a `SplittingStage`.
 
     The first stage gets its input from `feed`, and the last passes its output through `loss`.
     `check` is shown each task's graph, with its stage and micro-batch.
@@ -82,17 +84,17 @@ class FlatStage(nn.Module):
         self._index, self._context, self._feed, self._loss = index, context, feed, loss
         self._check = check
         self.microbatch = 0
-        self._takes: _Form | None = None
-        self._gives: _Form | None = None
+        self.takes: _Form | None = None
+        self.gives: _Form | None = None
 
     def forward(self, *tensors: Tensor) -> Tensor | tuple[Tensor, ...]:
         if self._feed:
             inputs = self._feed(self.microbatch)
             came_in, value, skips = inputs.template, inputs.value, {}
         else:
-            assert self._takes
-            came_in = self._takes.template
-            value, skips = fill(came_in, list(map(_unpacked, tensors, self._takes.slots)))
+            assert self.takes
+            came_in = self.takes.template
+            value, skips = fill(came_in, list(map(_unpacked, tensors, self.takes.slots)))
         with self._context(), use_store(skips), self._noting_errors() as places:
 
             def enter_layer(name: str, args: Arguments) -> Arguments:
@@ -125,10 +127,10 @@ class FlatStage(nn.Module):
         if not tensors or any(tensor.layout != torch.strided for tensor in tensors):
             raise TypeError(f"{place} must hold tensors, all dense, for PyTorch's runtime to send")
         form = _Form(template, list(map(_Slot.of, tensors)))
-        self._gives = self._gives or form
-        if form != self._gives:
+        self.gives = self.gives or form
+        if form != self.gives:
             raise ValueError(
-                f"{place} is {form} for micro-batch {self.microbatch}, but was {self._gives} at "
+                f"{place} is {form} for micro-batch {self.microbatch}, but was {self.gives} at "
                 "first. PyTorch's runtime needs the same shapes and plain numbers every time: pad "
                 "the tensors, move the boundary, or use pipe.step"
             )
@@ -163,11 +165,11 @@ def connect(
     for index, rank in enumerate(rank_of_stage):
         message: list[Any] = [None]
         if stage := own.get(index):
-            stage._takes = form
+            stage.takes = form
             inputs = tuple(_leaf(example, device) for example in examples)
             with left_as_found(stage.layers):
                 output = stage(*inputs)
-            form = stage._gives
+            form = stage.gives
             outputs = output if isinstance(output, tuple) else (output,)
             connected.append(
                 SplittingStage(stage, index, len(rank_of_stage), device, inputs, outputs)

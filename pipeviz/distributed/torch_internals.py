@@ -65,8 +65,8 @@ class SplittingStage(PipelineStage):
     After a frozen stage, that is all of them.
 
     The runtime cannot send None, so an input that went unused gets zeros. But zeros are a gradient:
-    they wake an optimizer, and turn to NaN in a square root. So the last tensor at each boundary is
-    a *receipt*, whose "gradient" says which of the others are real.
+    an optimizer acts on them, and a square root makes them NaN. So the last tensor at each boundary
+    is a *receipt*, whose "gradient" says which of the others are real.
     """
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
@@ -175,7 +175,7 @@ def _forward_of(stage: Any, microbatch: int) -> tuple[Any, Any]:
 
 
 def _check_torch_can_split(stage: Any, microbatch: int, loss: torch.Tensor | None) -> None:
-    """Raise a ValueError where PyTorch's own W would leave weights out without a word."""
+    """Raise a ValueError where PyTorch's own W would silently leave weights out."""
     if isinstance(stage, SplittingStage) or stage.dw_builder:
         return
     outputs, inputs = map(tensors_in, _forward_of(stage, microbatch))

@@ -3,6 +3,7 @@
 A schedule waits for a receive before it calls a stage, so that wait is in no task: it is idle time.
 """
 
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -13,7 +14,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from pipeviz.distributed.stopwatch import Mark, Stopwatch
 from pipeviz.distributed.torch_internals import (
     LOSS,
     STEP,
@@ -22,13 +22,14 @@ from pipeviz.distributed.torch_internals import (
     original_error,
     stages_of,
 )
-from pipeviz.engine import torch_internals
-from pipeviz.engine.recording.describe import describe_layers, error_text, tensor_details
+from pipeviz.engine.partition.watching.intercepting import patch
+from pipeviz.engine.recording import timer
+from pipeviz.engine.recording.describe import describe_layer, error_text, tensor_details
 from pipeviz.schedules.actions import Action
-from pipeviz.trace.events import task_event
+from pipeviz.trace.events import Event, task_event
 from pipeviz.trace.run import Failure, Layer, Run, Stage
 
-_NAMES = {
+_OUR_NAMES = {
     "ScheduleGPipe": "gpipe",
     "Schedule1F1B": "1f1b",
     "ScheduleInterleaved1F1B": "interleaved",
@@ -42,8 +43,8 @@ _NAMES = {
 @dataclass(slots=True)
 class _Task:
     action: Action
-    start: Mark
-    end: Mark
+    start: timer.Mark
+    end: timer.Mark
     details: dict[str, Any] = field(default_factory=dict)
 
 
@@ -63,25 +64,34 @@ class Watcher:
         self._steps: list[_Step] = []
         self._current: _Step | None = None
         self._truncated = False
-        self.stopwatch = Stopwatch(torch.device(self._stages[0].device))
+        self._clock = timer.clock_of(torch.device(self._stages[0].device))
+        # The moment that the tasks are timed from: by the time of day, and by the timer.
+        self.origin, self._zero = time.time_ns(), time.perf_counter()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Stand in for the schedule's and the stages' methods, and put them back afterwards."""
+        stand_ins: list[tuple[Any, str, Callable[..., Any]]]
+        stand_ins = [(self._schedule, STEP, self._step), (self._schedule, LOSS, self._loss)]
+        for stage in self._stages:
+            stand_ins += [
+                (stage, "forward_one_chunk", partial(self._forward, stage)),
+                (stage, "backward_one_chunk", partial(self._backward, stage)),
+                (stage, "backward_weight_one_chunk", partial(self._backward_weight, stage)),
+            ]
         with ExitStack() as undo:
-            undo.enter_context(_standing_in(self._schedule, STEP, self._step))
-            undo.enter_context(_standing_in(self._schedule, LOSS, self._loss))
-            for stage in self._stages:
-                for method, stand_in in (
-                    ("forward_one_chunk", self._forward),
-                    ("backward_one_chunk", self._backward),
-                    ("backward_weight_one_chunk", self._backward_weight),
-                ):
-                    undo.enter_context(_standing_in(stage, method, partial(stand_in, stage)))
+            for owner, method, stand_in in stand_ins:
+                patch(undo, owner, method, partial(stand_in, getattr(owner, method)))
             yield
 
+    def catch_up(self, deadline: float) -> None:
+        """Wait for the device, but not past `deadline`: it may be waiting for a rank that died."""
+        now = self._clock.mark()
+        while not timer.is_reached(now) and time.monotonic() < deadline:
+            time.sleep(0.001)
+
     def runs(self) -> list[Run]:
-        """One run per step, with this rank's tasks alone."""
+        """One run per step, with those of this rank's tasks that its device has finished."""
         own = {stage.stage_index: stage for stage in self._stages}
         stages = tuple(
             Stage(rank, str(own[index].device), _layers(own[index].submod))
@@ -89,23 +99,22 @@ class Watcher:
             else Stage(rank)
             for index, rank in sorted(self._stages[0].stage_index_to_group_rank.items())
         )
-        name = _NAMES.get(type(self._schedule).__name__, getattr(self._schedule, "name", "custom"))
+        own_name = getattr(self._schedule, "name", "custom")
+        name = _OUR_NAMES.get(type(self._schedule).__name__, own_name)
         blank = Run("distributed", str(name), stages, microbatches_of(self._schedule))
-        seconds = self.stopwatch.seconds
         return [
             replace(
                 blank,
-                events=tuple(
-                    task_event(task.action, start, end, **task.details)
-                    for task in step.tasks
-                    if (start := seconds(task.start)) is not None
-                    and (end := seconds(task.end)) is not None
-                ),
+                events=tuple(self._event(it) for it in step.tasks if timer.is_reached(it.end)),
                 failure=step.failure,
                 truncated=self._truncated and step is self._steps[-1],
             )
             for step in self._steps
         ]
+
+    def _event(self, task: _Task) -> Event:
+        start, end = (timer.seconds(mark) - self._zero for mark in (task.start, task.end))
+        return task_event(task.action, start, end, **task.details)
 
     def _step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._truncated:
@@ -115,7 +124,7 @@ class Watcher:
         try:
             return original(*args, **kwargs)
         except BaseException as error:
-            step.failure = step.failure or Failure(_in_words(error))
+            step.failure = step.failure or Failure(_text_of(error))
             raise
         finally:
             self._current = None
@@ -138,26 +147,26 @@ class Watcher:
         microbatch = _argument("bwd_chunk_id", 0, args, kwargs)
         full = _argument("full_backward", 2, args, kwargs, default=True)
         action = Action(stage.stage_index, "B" if full else "I", microbatch)
-        with self._task(action, real=stage.has_backward):
+        with self._task(action, is_real=stage.has_backward):
             return original(*args, **kwargs)
 
     def _backward_weight(
         self, stage: Any, original: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
         microbatch = _argument("bwd_chunk_id", 0, args, kwargs)
-        with self._task(Action(stage.stage_index, "W", microbatch), real=stage.has_backward):
+        with self._task(Action(stage.stage_index, "W", microbatch), is_real=stage.has_backward):
             return original(*args, **kwargs)
 
     @contextmanager
-    def _task(self, action: Action, real: bool = True) -> Iterator[dict[str, Any]]:
-        """Time a task. `schedule.eval` calls the backward methods too, but not for `real`."""
-        if self._current and real and self._room == 0:
+    def _task(self, action: Action, is_real: bool = True) -> Iterator[dict[str, Any]]:
+        """Time a task. `schedule.eval` calls the backward methods too, but they then do nothing."""
+        if self._current and is_real and self._room == 0:
             self._stop()
-        if not (self._current and real):
+        if not (self._current and is_real):
             yield {}
             return
         self._room -= 1
-        now = self.stopwatch.mark()
+        now = self._clock.mark()
         task = _Task(action, now, now)
         self._current.tasks.append(task)
         with self._until_done(self._current, task):
@@ -168,11 +177,11 @@ class Watcher:
         try:
             yield
         except BaseException as error:
-            task.details["error"] = _in_words(error)
+            task.details["error"] = _text_of(error)
             step.failure = Failure(task.details["error"], task.action)
             raise
         finally:
-            task.end = self.stopwatch.mark()
+            task.end = self._clock.mark()
 
     def _stop(self) -> None:
         # Half a step misleads, so it is kept only if there is no whole one.
@@ -189,23 +198,8 @@ class Watcher:
 
 def _layers(module: nn.Module) -> tuple[Layer, ...]:
     """The children that were not set to None for another rank to run; else the module itself."""
-    layers = nn.Module()
-    torch_internals.children(layers).update(dict(module.named_children()) or {"0": module})
-    return describe_layers(layers)
-
-
-@contextmanager
-def _standing_in(owner: Any, name: str, stand_in: Callable[..., Any]) -> Iterator[None]:
-    """Route calls of one object's method through `stand_in`, which is given the original first."""
-    own = vars(owner).get(name)
-    setattr(owner, name, partial(stand_in, getattr(owner, name)))
-    try:
-        yield
-    finally:
-        if own is None:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, own)
+    layers = dict(module.named_children()) or {"0": module}
+    return tuple(describe_layer(name, layer) for name, layer in layers.items())
 
 
 def _argument(
@@ -214,5 +208,5 @@ def _argument(
     return args[position] if position < len(args) else kwargs.get(name, default)
 
 
-def _in_words(error: BaseException) -> str:
+def _text_of(error: BaseException) -> str:
     return error_text(original_error(error))

@@ -8,13 +8,15 @@ result.py       the plan, as data and as a table; picture.py draws it
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pipeviz.planning.counting import Counts, count
-from pipeviz.planning.options import OPTIMIZERS, Hardware, Option, least_memory, options_for
+from pipeviz.planning.options import OPTIMIZERS, Hardware, Job, Option
 from pipeviz.planning.result import Plan
 from pipeviz.planning.stages import most_stages
 from pipeviz.planning.weightless import Weightless
@@ -54,51 +56,37 @@ def plan(
     name = str(optimizer or "sgd").lower().replace("adamw", "adam")
     if name not in OPTIMIZERS:
         raise ValueError(f"optimizer must be one of {', '.join(OPTIMIZERS)}, not {optimizer!r:.40}")
-    weightless = Weightless(model)
-
-    def count_for(microbatches: int) -> Counts:
-        return count(weightless, batch, microbatches, target, loss_fn)
-
-    counts = count_for(microbatches)
-    options = options_for(counts, ranks, hardware, name)
+    count_for = partial(count, Weightless(model), batch, target, loss_fn)
+    job = Job(counts := count_for(microbatches), ranks, hardware, name)
+    options = job.options()
     fits = any(option.fits for option in options)
-    remedies = () if fits else tuple(_remedies(options, counts, count_for, hardware, name))
     return Plan(
-        counts.model_name,
-        counts.parameters,
-        counts.flops,
-        hardware,
-        options,
-        remedies,
-        counts.notes,
-        name,
+        model=type(counts.model).__name__,
+        parameters=sum(weight.numel() for weight in counts.model.parameters()),
+        flops=counts.flops,
+        hardware=hardware,
+        options=options,
+        would_fit=() if fits else tuple(_remedies(job, options, count_for)),
+        caveats=counts.notes,
+        optimizer=name,
     )
 
 
 def _remedies(
-    options: tuple[Option, ...],
-    counts: Counts,
-    count_for: Callable[[int], Counts],
-    hardware: Hardware,
-    optimizer: str,
+    job: Job, options: tuple[Option, ...], count_for: Callable[[int], Counts]
 ) -> Iterator[str]:
     """Changes after which something does fit. Each has been tried."""
     smallest = min(options, key=lambda option: max(option.peak_bytes))
-    ranks, rank = len(smallest.memory), smallest.peak_bytes.index(max(smallest.peak_bytes))
-
-    def fits(counts: Counts, ranks: int) -> bool:
-        return least_memory(counts, ranks, hardware, optimizer) <= hardware.memory
-
-    most = most_stages(counts)
-    if more := next((n for n in _ever_more(ranks, most) if fits(counts, n)), None):
+    ranks = _ever_more(job.ranks, most_stages(job.counts))
+    if more := next((n for n in ranks if replace(job, ranks=n).can_fit()), None):
         yield f"{more} ranks"
-    fullest = smallest.memory[rank]
-    if sum(fullest) - fullest.activations < hardware.memory:
-        sizes = _ever_finer(counts.microbatches, counts.rows)
-        if more := next((n for n in sizes if fits(count_for(n), ranks)), None):
+    fullest = max(smallest.memory, key=sum)
+    if sum(fullest) - fullest.activations < job.hardware.memory:
+        sizes = _ever_finer(job.counts.microbatches, job.counts.rows)
+        if more := next((n for n in sizes if replace(job, counts=count_for(n)).can_fit()), None):
             yield f"{more} micro-batches"
     without_state = (max(sum(it) - it.optimizer for it in option.memory) for option in options)
-    if min(without_state) <= hardware.memory:
+    if min(without_state) <= job.hardware.memory:
         yield "an optimizer that keeps no state on the device, as 'sgd' does"
     yield f"devices with {format_bytes(max(smallest.peak_bytes))}"
 

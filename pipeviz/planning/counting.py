@@ -30,7 +30,7 @@ from pipeviz.trace.wording import counted
 
 @dataclass(eq=False)
 class Memory:
-    """One storage. A weight's was made nowhere, and the batch's before the first place."""
+    """One storage. `made_at` is a place: None for a weight, and -1 for the batch."""
 
     bytes: int
     made_at: int | None
@@ -62,7 +62,7 @@ class Call(NamedTuple):
 
     name: str
     module: nn.Module
-    repeat: int
+    is_repeat: bool
 
 
 @dataclass(frozen=True)
@@ -80,14 +80,6 @@ class Counts:
     notes: tuple[str, ...]
 
     @property
-    def model_name(self) -> str:
-        return type(self.model).__name__
-
-    @property
-    def parameters(self) -> int:
-        return sum(weight.numel() for weight in self.model.parameters())
-
-    @property
     def flops(self) -> float:
         """Of the whole step, forward and backward."""
         largest = -(-self.rows // self.microbatches)
@@ -98,13 +90,13 @@ class Counts:
 def count(
     weightless: Weightless,
     batch: Any,
-    microbatches: int,
     target: Any,
     loss_fn: Callable[[Any, Any], Tensor] | None,
+    microbatches: int,
 ) -> Counts:
     """Count the first micro-batch of `batch`."""
     model = weightless.model
-    if (loss_fn is None) and target is not None:
+    if loss_fn is None and target is not None:
         raise TypeError("a target needs its loss_fn= too")
     whole = Batch.of_inputs((as_arguments(model, batch), target))
     if microbatches > whole.rows:
@@ -121,9 +113,8 @@ def count(
             output = model(*args, **without_cache(model, args, kwargs))
             counter.is_in_loss = True
             loss = loss_fn(output, target) if loss_fn else _own_loss(output)
-            roots = [
-                each for each in tensors_in(output if loss is None else loss) if each.requires_grad
-            ]
+            ends = tensors_in(output if loss is None else loss)
+            roots = [each for each in ends if each.requires_grad]
         if not roots:
             raise ValueError("nothing that the model returns needs a gradient, so it cannot train")
         counter.run_backward(roots)
@@ -161,22 +152,23 @@ def _explaining() -> Iterator[None]:
             "Leave that line out while you plan, or record a small version of the model."
         ) from None
     except RuntimeError as error:
-        error.add_note(
-            f"Raised while pipeviz counted one micro-batch, at\n  {line_of_error(error)}"
-        )
+        line = line_of_error(error)
+        error.add_note(f"Raised while pipeviz counted one micro-batch, at\n  {line}")
         raise
 
 
 class _Counter:
+    """Hears every operator, every call of a module, and every tensor that is saved."""
+
     def __init__(self, model: nn.Module, inputs: Sequence[Tensor]) -> None:
-        self.calls, self.work = [Call("", model, 0)], [0]
+        self.calls, self.work = [Call("", model, False)], [0]
         self.nodes: list[BackwardNode] = []
         self.memory: list[Memory] = []
         self.operators: set[str] = set()
         self.is_in_loss, self.recomputed = False, 0
         self._model, self._known = model, WeakIdKeyDictionary()
         self._first_nodes = [0]  # by place, the number of the first autograd node that it can make
-        self._repeats: dict[str, int] = {}
+        self._called: set[str] = set()
         self._running: BackwardNode | None = None
         for weight in (*model.parameters(), *model.buffers()):
             memory = self._memory(weight, made_at=None)
@@ -229,8 +221,8 @@ class _Counter:
         self._place_idle_weights()
 
     def _enter(self, name: str, module: nn.Module, _: Any) -> None:
-        self._repeats[name] = self._repeats.get(name, -1) + 1
-        self.calls.append(Call(name, module, self._repeats[name]))
+        self.calls.append(Call(name, module, name in self._called))
+        self._called.add(name)
         self.work.append(0)
         self._first_nodes.append(torch_internals.next_node_number())
 
@@ -245,9 +237,8 @@ class _Counter:
         graph = walk(root.grad_fn for root in roots)
         found: dict[Any, BackwardNode] = {}
         # A node's sources were made before it. A weight depends on no place.
-        for node in sorted(
-            (n for n in graph if leaf_of(n) is None), key=torch_internals.node_number
-        ):
+        inner = [node for node in graph if leaf_of(node) is None]
+        for node in sorted(inner, key=torch_internals.node_number):
             place = bisect_right(self._first_nodes, torch_internals.node_number(node)) - 1
             sources = [source for source, _ in node.next_functions if source is not None]
             ages = [found[source].oldest if source in found else inf for source in sources]

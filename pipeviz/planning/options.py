@@ -1,25 +1,20 @@
 """Simulates each schedule and checkpoint mode on the counted stages."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
+from functools import cache, partial
 from itertools import count
 from math import inf
 from typing import Literal, NamedTuple
 
-from torch import nn
-
-from pipeviz.engine import torch_internals
-from pipeviz.engine.recording.describe import describe_layers
 from pipeviz.planning.counting import Counts, Memory
 from pipeviz.planning.stages import StageCounts, bytes_by_place, cut_into, work_by_place
 from pipeviz.schedules.actions import CHECKPOINT_MODES, Action, is_checkpointed
 from pipeviz.schedules.kinds import Kind
-from pipeviz.schedules.named import RECIPES
-from pipeviz.schedules.schedule import Schedule
+from pipeviz.schedules.schedule import Schedule, named_schedules
 from pipeviz.trace.costs import Costs
 from pipeviz.trace.memory import byte_curves
-from pipeviz.trace.run import Holding, HoldingKind, Layer, Moment
+from pipeviz.trace.run import Holding, HoldingKind, Moment
 from pipeviz.trace.simulation import simulate
 from pipeviz.trace.trace import Trace
 
@@ -79,122 +74,97 @@ class Option:
         return tuple(map(sum, self.memory))
 
 
-def options_for(
-    counts: Counts, ranks: int, hardware: Hardware, optimizer: str
-) -> tuple[Option, ...]:
-    """The options, fastest first. If none fits, the model is also cut for even memory."""
-
-    def per_weight(weight: Memory) -> int:
-        return weight.bytes + (weight.bytes + OPTIMIZERS[optimizer](weight)) * weight.has_gradient
-
-    options = _options(counts, work_by_place(counts), ranks, hardware, optimizer)
-    if not any(option.fits for option in options):
-        leaner = _options(counts, bytes_by_place(counts, per_weight), ranks, hardware, optimizer)
-        cuts = [option.cut for option in options]
-        options += [option for option in leaner if option.cut not in cuts]
-    # Times that differ only by rounding are equal, and then less memory is better.
-    return tuple(sorted(options, key=lambda it: (float(f"{it.seconds:.9g}"), max(it.peak_bytes))))
-
-
-def _options(
-    counts: Counts, work: list[int], ranks: int, hardware: Hardware, optimizer: str
-) -> list[Option]:
-    """Every named schedule that has one copy of the model, under every checkpoint mode."""
-    cuts = {ranks: _Cut.of(counts, work, ranks, hardware, splits_blocks=True)}
-    if cuts[ranks] is None:
-        raise ValueError(
-            f"this model cannot be cut into {ranks} stages, as each starts at a call of a "
-            "submodule: plan for fewer ranks"
-        )
-    options = []
-    for schedule in _schedules(ranks, counts.microbatches):
-        if schedule.stages not in cuts:
-            cuts[schedule.stages] = _Cut.of(
-                counts, work, schedule.stages, hardware, splits_blocks=False
-            )
-        if cut := cuts[schedule.stages]:
-            options += [cut.option(schedule, mode, optimizer) for mode in CHECKPOINT_MODES]
-    return options
-
-
-def least_memory(counts: Counts, ranks: int, hardware: Hardware, optimizer: str) -> float:
-    """The fullest rank under a frugal option: 1F1B, with every micro-batch checkpointed."""
-    cut = _Cut.of(counts, work_by_place(counts), ranks, hardware, splits_blocks=True)
-    # More micro-batches than this do not raise its peak.
-    schedule = Schedule.named("1f1b", ranks, min(counts.microbatches, ranks + 2))
-    return max(cut.option(schedule, "always", optimizer).peak_bytes) if cut else inf
-
-
-def _schedules(ranks: int, microbatches: int) -> Iterator[Schedule]:
-    for name in RECIPES:
-        with suppress(ValueError):  # it does not come in this size
-            if (schedule := Schedule.named(name, ranks, microbatches)).replicas == 1:
-                yield schedule
-
-
 @dataclass(frozen=True)
-class _Cut:
-    stages: list[StageCounts]
-    layers: list[tuple[Layer, ...]]
-    costs: Costs
+class Job:
+    """A counted model, on so many ranks of some hardware."""
+
+    counts: Counts
+    ranks: int
     hardware: Hardware
+    optimizer: str
 
-    @classmethod
-    def of(
-        cls,
-        counts: Counts,
-        work: list[int],
-        number: int,
-        hardware: Hardware,
-        *,
-        splits_blocks: bool,
-    ) -> "_Cut | None":
-        if (stages := cut_into(counts, work, number, splits_blocks=splits_blocks)) is None:
-            return None
-        layers = []
-        for stage in stages:
-            blocks = nn.Module()
-            torch_internals.children(blocks).update(counts.calls[at][:2] for at in stage.blocks)
-            layers.append(describe_layers(blocks))
-        costs = Costs(
-            # A task that took no time at all would hold no memory.
-            forward=[max(stage.forward, 1) / hardware.flops for stage in stages],
-            backward_input=[stage.backward_input / hardware.flops for stage in stages],
-            backward_weight=[stage.backward_weight / hardware.flops for stage in stages],
-            transfer=max(stage.outputs.total() for stage in stages) / hardware.bandwidth,
-            unit="seconds",
-            basis=f"An estimate, from counted work at {hardware.flops / 1e12:.3g} TFLOP/s.",
-        )
-        return cls(stages, layers, costs, hardware)
+    def options(self) -> tuple[Option, ...]:
+        """The options, fastest first. If none fits, the model is also cut for even memory."""
+        options = self._options(work_by_place(self.counts))
+        if not any(option.fits for option in options):
+            leaner = self._options(bytes_by_place(self.counts, self._bytes_for))
+            cuts = [option.cut for option in options]
+            options += [option for option in leaner if option.cut not in cuts]
+        # Times that differ only by rounding are equal, and then less memory is better.
+        options.sort(key=lambda option: (float(f"{option.seconds:.9g}"), max(option.peak_bytes)))
+        return tuple(options)
 
-    def option(self, schedule: Schedule, checkpoint: str, optimizer: str) -> Option:
-        run = simulate(schedule, self.costs, checkpoint).run
-        described = zip(run.stages, self.layers, strict=True)
+    def can_fit(self) -> bool:
+        """Whether an option that needs little fits: 1F1B, with every micro-batch checkpointed."""
+        cut = self._cut(work_by_place(self.counts), self.ranks)
+        # More micro-batches than this do not raise its peak.
+        schedule = Schedule.named("1f1b", self.ranks, min(self.counts.microbatches, self.ranks + 2))
+        return cut is not None and self._option(cut, schedule, "always").fits
+
+    def _bytes_for(self, weight: Memory) -> int:
+        """A weight itself, its gradient and its optimizer's state."""
+        for_training = weight.bytes + OPTIMIZERS[self.optimizer](weight)
+        return weight.bytes + (for_training if weight.has_gradient else 0)
+
+    def _cut(self, sizes: list[int], stages: int) -> list[StageCounts] | None:
+        # Blocks are opened so that each rank has a stage, but not so that it has several.
+        return cut_into(self.counts, sizes, stages, splits_blocks=stages == self.ranks)
+
+    def _options(self, sizes: list[int]) -> list[Option]:
+        """Every named schedule that has one copy of the model, under every checkpoint mode."""
+        cut_for = cache(partial(self._cut, sizes))
+        if cut_for(self.ranks) is None:
+            raise ValueError(
+                f"this model cannot be cut into {self.ranks} stages, as each starts at a call of a "
+                "submodule: plan for fewer ranks"
+            )
+        return [
+            self._option(cut, schedule, mode)
+            for schedule in named_schedules(self.ranks, self.counts.microbatches)
+            if schedule.replicas == 1 and (cut := cut_for(schedule.stages))
+            for mode in CHECKPOINT_MODES
+        ]
+
+    def _option(self, cut: list[StageCounts], schedule: Schedule, checkpoint: str) -> Option:
+        run = simulate(schedule, self._costs(cut), checkpoint).run
+        described = zip(run.stages, cut, strict=True)
         run = replace(
             run,
-            stages=tuple(replace(stage, layers=layers) for stage, layers in described),
-            holdings=tuple(_holdings(self.stages, schedule, checkpoint)),
+            stages=tuple(replace(stage, layers=own.layers) for stage, own in described),
+            holdings=tuple(_holdings(cut, schedule, checkpoint)),
         )
         tasks, memory = Trace([run]).tasks(), []
         for row, curve in zip(schedule.rows, byte_curves(run, tasks), strict=True):
             own = {action.stage for action in row}
-            trained = {it for at in own for it in self.stages[at].weights if it.has_gradient}
-            state = sum(map(OPTIMIZERS[optimizer], trained))
+            trained = {it for stage in own for it in cut[stage].weights if it.has_gradient}
+            state = sum(map(OPTIMIZERS[self.optimizer], trained))
             gradients = sum(weight.bytes for weight in trained)
             memory.append(RankMemory(curve.parameters, gradients, state, curve.peak))
         return Option(
             schedule.name,
             checkpoint,
-            [layers[0].name for layers in self.layers[1:]],
-            max(task.end for task in tasks),
-            max(map(sum, memory)) <= self.hardware.memory,
-            tuple(memory),
-            Trace([run]),
+            cut=[stage.layers[0].name for stage in cut[1:]],
+            seconds=max(task.end for task in tasks),
+            fits=max(map(sum, memory)) <= self.hardware.memory,
+            memory=tuple(memory),
+            trace=Trace([run]),
+        )
+
+    def _costs(self, cut: list[StageCounts]) -> Costs:
+        flops = self.hardware.flops
+        return Costs(
+            # A task that took no time at all would hold no memory.
+            forward=[max(stage.forward, 1) / flops for stage in cut],
+            backward_input=[stage.backward_input / flops for stage in cut],
+            backward_weight=[stage.backward_weight / flops for stage in cut],
+            transfer=max(stage.outputs.total() for stage in cut) / self.hardware.bandwidth,
+            unit="seconds",
+            basis=f"An estimate, from counted work at {flops / 1e12:.3g} TFLOP/s.",
         )
 
 
 def _holdings(stages: Sequence[StageCounts], schedule: Schedule, mode: str) -> Iterator[Holding]:
-    """What the engine would hold, and from when to when: `recording/ledger.py`, foreseen."""
+    """What the engine would hold, and from when to when. `recording/ledger.py` has it for real."""
     numbers = count()
     storages = {weight: next(numbers) for stage in stages for weight in stage.weights}
     for j, stage in enumerate(stages):

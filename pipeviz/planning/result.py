@@ -12,6 +12,8 @@ from pipeviz.trace.wording import counted, format_bytes, format_time
 from pipeviz.views.drawing.picture import Picture
 from pipeviz.views.labelling import Labelling
 
+_WORDS = "", "thousand", "million", "billion", "trillion"
+_PREFIXES = "", "k", "M", "G", "T", "P", "E"
 _LEFT_OUT = (
     "This is an estimate. Time counts matrix products, convolutions and all of attention’s scores, "
     "at one speed. It leaves out tensor and data parallelism, the optimizer’s step, kernel "
@@ -57,8 +59,9 @@ class Plan:
     def subtitle(self) -> str:
         """The model's size, and the hardware's."""
         return (
-            f"{_short(self.parameters)} parameters · {_short(self.flops, 'KMGTPE')}FLOP a step · "
-            f"{_short(self.hardware.flops, 'KMGTPE')}FLOP/s and "
+            f"{_short(self.parameters, _WORDS)} parameters · "
+            f"{_short(self.flops, _PREFIXES)}FLOP a step · "
+            f"{_short(self.hardware.flops, _PREFIXES)}FLOP/s and "
             f"{format_bytes(self.hardware.memory)} a device · optimizer {self.optimizer}"
         )
 
@@ -100,10 +103,8 @@ class Plan:
         for option in self.shortlist():
             fullest = max(option.memory, key=sum)
             sizes = map(format_bytes, [sum(fullest), *fullest])
-            time, verdict = (
-                format_time(option.seconds, "seconds"),
-                "" if option.fits else "too large",
-            )
+            time = format_time(option.seconds, "seconds")
+            verdict = "" if option.fits else "too large"
             table.append([option.schedule, option.checkpoint, time, *sizes, verdict])
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
@@ -115,8 +116,7 @@ class Plan:
         )
 
 
-def _short(number: float, prefixes: str = "") -> str:
-    """Such as "6.74 billion", or with SI prefixes "6.74 G"."""
-    names = ["", *(prefixes.replace("K", "k") or ("thousand", "million", "billion", "trillion"))]
+def _short(number: float, names: tuple[str, ...]) -> str:
+    """Such as "6.74 billion", or "6.74 G"."""
     power = min((len(str(int(number))) - 1) // 3, len(names) - 1)
     return f"{number / 1000**power:.3g} {names[power]}"

@@ -7,15 +7,17 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 
 from pipeviz.engine.partition.watching.blocks import Blocks, outermost, too_large
+from pipeviz.engine.recording.describe import describe_layer
 from pipeviz.planning.counting import Counts, Memory
 from pipeviz.schedules.splitting import best_split
+from pipeviz.trace.run import Layer
 
 
 @dataclass
 class StageCounts:
     """One stage's operations and bytes, for one micro-batch."""
 
-    blocks: list[int]  # the places at which they begin
+    layers: tuple[Layer, ...]
     forward: int
     backward_input: int = 0
     backward_weight: int = 0
@@ -78,15 +80,16 @@ def cut_into(
 def _starts(counts: Counts, blocks: Blocks) -> list[int]:
     """The places where a stage can start: at the first call of a block, as in `pv.pipeline`."""
     names = outermost(counts.model, blocks.of(counts.model))
-    return [at for at, call in enumerate(counts.calls) if call.name in names and not call.repeat]
+    return [at for at, call in enumerate(counts.calls) if call.name in names and not call.is_repeat]
 
 
 def _add_up(counts: Counts, blocks: list[list[int]]) -> list[StageCounts]:
+    """The stages whose blocks begin at these places."""
     firsts = [0, *(own[0] for own in blocks[1:])]
-    ranges = pairwise([*firsts, len(counts.work)])
-    stages = [
-        StageCounts(own, sum(counts.work[a:b])) for own, (a, b) in zip(blocks, ranges, strict=True)
-    ]
+    stages = []
+    for own, (first, end) in zip(blocks, pairwise([*firsts, len(counts.work)]), strict=True):
+        layers = tuple(describe_layer(*counts.calls[place][:2]) for place in own)
+        stages.append(StageCounts(layers, sum(counts.work[first:end])))
 
     def stage_at(place: int) -> int:
         return max(bisect_right(firsts, place) - 1, 0)

@@ -16,6 +16,8 @@ from torch import Tensor, nn
 from pipeviz.engine import torch_internals
 from pipeviz.engine.gpipe import GPipe
 from pipeviz.engine.nested import tensors_in
+from pipeviz.engine.partition.watching.operators import arguments_by_name
+from pipeviz.engine.partition.watching.tape import name_of
 from pipeviz.engine.torch_internals import Operator
 from pipeviz.planning.torch_internals import fake_mode, forget_tensors, is_fake
 
@@ -79,7 +81,7 @@ class Weightless(torch_internals.OperatorMode):
             )
 
     def on_operator(self, operator: Operator, args: Any, kwargs: Any, run: Any, alias: Any) -> Any:
-        name = operator.__name__.partition(".")[0]
+        name = name_of(operator)
         if name == "device":  # half of all calls
             return torch.device("cpu")
         if any(map(is_fake, tensors_in((args, kwargs)))):
@@ -122,20 +124,13 @@ class Weightless(torch_internals.OperatorMode):
             if tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}:
                 raise NeedsNumbers(name) from error
             raise
-        return (
-            self._evenly_chosen(name, operator, args, kwargs, output)
-            if name in _CHOICES
-            else output
-        )
+        return self._evenly_chosen(operator, args, kwargs, output) if name in _CHOICES else output
 
-    def _evenly_chosen(
-        self, name: str, operator: Operator, args: Any, kwargs: Any, output: Any
-    ) -> Any:
+    def _evenly_chosen(self, operator: Operator, args: Any, kwargs: Any, output: Any) -> Any:
         """A mixture of experts routes by the numbers. Here each expert gets its turn."""
         if not args[0].is_floating_point() or not args[0].dim():
             return output
-        names = [each.name for each in torch_internals.schema(operator).arguments]
-        dim = (dict(zip(names, args, strict=False)) | kwargs).get("dim", -1)
+        dim = arguments_by_name(operator, args, kwargs).get("dim")
         choices = args[0].numel() if dim is None else args[0].shape[dim]
 
         def chosen(tensor: Tensor) -> Tensor:

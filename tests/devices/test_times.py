@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import pipeviz as pv
-from pipeviz.distributed.stopwatch import Stopwatch
+from pipeviz.engine.recording import timer
 from pipeviz.trace.consistency import check_run
 from tests.devices import stand_in
 from tests.devices.helpers import HOUR, placed
@@ -163,22 +163,22 @@ def test_microseconds_survive_a_long_pause(pause, gpus):
 def test_recording_never_waits_for_the_gpu(way, gpus):
     pipe, x, y = pipeline(busy_stages(1, 1), devices=gpus), rows().to(gpus[0]), rows().to(gpus[1])
     train(pipe, x, y, way)
-    stopwatch = Stopwatch(torch.device("cpu"))
+    began = timer.HOST.mark()
     with pv.record() as trace:
         train(pipe, x, y, way)
-    assert stopwatch.seconds(stopwatch.mark()) < HOUR
+    assert timer.HOST.mark() - began < HOUR
     assert trace.summary("measured").makespan > HOUR
-    assert stopwatch.seconds(stopwatch.mark()) > HOUR
+    assert timer.HOST.mark() - began > HOUR
 
 
-def test_a_ranks_stopwatch_reads_only_what_the_gpu_has_reached(gpus):
+def test_a_mark_tells_without_waiting_whether_the_gpu_has_reached_it(gpus):
     device = torch.device(gpus[1])
-    stopwatch = Stopwatch(device)
+    clock, began = timer.clock_of(device), timer.HOST.mark()
     stand_in.occupy(device, HOUR)
-    first = stopwatch.mark()
+    first = clock.mark()
     stand_in.occupy(device, HOUR)
-    second = stopwatch.mark()
-    assert stopwatch.seconds(first) is None
+    second = clock.mark()
+    assert not timer.is_reached(first)
     stand_in.let_pass(1.5 * HOUR)
-    assert stopwatch.seconds(first) / HOUR == pytest.approx(1, abs=0.01)
-    assert stopwatch.seconds(second) is None
+    assert timer.is_reached(first) and not timer.is_reached(second)
+    assert (timer.seconds(first) - began) / HOUR == pytest.approx(1, abs=0.01)

@@ -1,5 +1,6 @@
 """Starting two processes takes seconds, so each test file sends all its cases to one pair."""
 
+import pickle
 import sys
 import traceback
 
@@ -7,17 +8,20 @@ import cloudpickle
 import torch
 from torch import nn
 
+from pipeviz.distributed import pickling
 from pipeviz.distributed.processes import on_processes
 
 
 def on_one_pair(cases):
     """Run each case on both ranks. Gives both ranks' answers, by the name of the case."""
 
+    pickled = {name: pickling.dumps(case) for name, case in cases.items()}  # they share no model
+
     def work():
         answers = {}
-        for name, case in cases.items():
+        for name, case in pickled.items():
             try:
-                answers[name] = case()
+                answers[name] = pickle.loads(case)()
             except Exception as error:
                 raise RuntimeError(f"case {name!r}: {traceback.format_exc()}") from error
         return answers

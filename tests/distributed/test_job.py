@@ -8,7 +8,7 @@ from torch.nn.functional import cross_entropy, mse_loss
 from torch.nn.utils.parametrizations import orthogonal, weight_norm
 
 import pipeviz as pv
-from pipeviz.distributed.job import plan
+from pipeviz.distributed.job import make_job
 from pipeviz.trace.consistency import check_run
 from tests.distributed.helpers import (
     as_if_in_a_notebook,
@@ -193,6 +193,13 @@ def awkward_models(schedule):
             ((x, PADDED), None),
             lambda output, _: cross_entropy(*output),
         ),
+        "a list that is as long as the batch by chance": case(
+            nn.Sequential(Apply(lambda pair: pair[0] * pair[0].new_tensor(pair[1])), *mlp(2)),
+            [2, 1],
+            schedule,
+            ((x[:6], [1.0, 2, 3, 4, 5, 6]), y[:6]),
+            chunks=3,
+        ),
         "summed loss": case(
             mlp(), [2, 2], schedule, loss_fn=nn.MSELoss(reduction="sum"), reduction="sum"
         ),
@@ -229,7 +236,7 @@ CASES = all_cases()
 
 @pytest.fixture(scope="module")
 def results():
-    jobs = {name: plan(*args, **options) for name, (args, options) in CASES.items()}
+    jobs = {name: make_job(*args, **options) for name, (args, options) in CASES.items()}
     shares = on_one_pair({name: job.work for name, job in jobs.items()})
     return {name: (job.schedule, job.result(shares[name])) for name, job in jobs.items()}
 
@@ -285,10 +292,10 @@ def test_nccl_is_chosen_only_with_a_gpu_for_every_rank(monkeypatch):
     monkeypatch.setattr(dist, "is_nccl_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     arguments = mlp(), *batch(), mse_loss
-    assert plan(*arguments, [2, 2]).device == "cuda"
-    assert plan(*arguments, [1, 1, 2]).device == "cpu"
+    assert make_job(*arguments, [2, 2]).device == "cuda"
+    assert make_job(*arguments, [1, 1, 2]).device == "cpu"
     with pytest.raises(ValueError, match="each of the 3 ranks"):
-        plan(*arguments, [1, 1, 2], device="cuda")
+        make_job(*arguments, [1, 1, 2], device="cuda")
 
 
 ALONE = pv.Schedule(["0F0 1F0 1B0 0B0 0F1 1F1 1B1 0B1"])
@@ -296,7 +303,7 @@ ALONE = pv.Schedule(["0F0 1F0 1B0 0B0 0F1 1F1 1B1 0B1"])
 
 def alone(model, loss_fn=mse_loss, data=None):
     """Plan here and now; the function that this returns does the step, on one rank."""
-    job = plan(model, *(data or batch()), loss_fn, [len(model) - 1, 1], ALONE)
+    job = make_job(model, *(data or batch()), loss_fn, [len(model) - 1, 1], ALONE)
     return lambda: job.result([job.work()])
 
 

@@ -8,10 +8,11 @@ from torch import nn
 from torch.nn.functional import mse_loss
 
 import pipeviz as pv
-from pipeviz.distributed.job import plan
+from pipeviz.distributed.job import make_job
 from pipeviz.trace.consistency import check_run
 from pipeviz.workshop import models
 from tests.distributed.helpers import as_if_in_a_notebook, batch, mlp, on_one_pair, plain
+from tests.models.helpers import Net, cut
 from tests.models.hugging_face import MODELS, text_batch
 
 as_if_in_a_notebook(__name__)
@@ -62,7 +63,7 @@ def results():
         model, x, target, loss_fn = make()
         for schedule, stages in STAGES.items():
             pipe = pv.pipeline(model, x, stages, devices="cpu", chunks=4)
-            jobs[name, schedule] = plan(pipe, x, target, loss_fn, schedule=schedule)
+            jobs[name, schedule] = make_job(pipe, x, target, loss_fn, schedule=schedule)
         expected[name] = plain(model, x, target, loss_fn, spread=True)
     shares = on_one_pair({key: job.work for key, job in jobs.items()})
     return {key: (job.result(shares[key]), expected[key[0]]) for key, job in jobs.items()}
@@ -92,7 +93,7 @@ def in_this_process(one_rank, monkeypatch):
 def test_a_gpipe_brings_its_balance_and_chunks(in_this_process):
     model, data = mlp(), (*batch(), mse_loss)
     expected, pipe = plain(model, *data), pv.GPipe(model, [1, 3], devices="cpu", chunks=8)
-    assert plan(pipe, *data).schedule == pv.Schedule.named("1f1b", 2, 8)
+    assert make_job(pipe, *data).schedule == pv.Schedule.named("1f1b", 2, 8)
     trace, *result = pv.distributed.run(pipe, *data, schedule=in_this_process)
     torch.testing.assert_close(result, expected)
     assert [len(stage.layers) for stage in trace.run.stages] == [1, 3]
@@ -105,11 +106,19 @@ def test_the_models_own_forward_leaves_no_mark(in_this_process):
     assert model.calls == 0
 
 
+def test_a_models_summed_loss_is_not_taken_for_a_mean(in_this_process):
+    model, (x, _) = Net(lambda self, x: self.c(self.b(self.a(x))).sum()), batch(width=4)
+    step = partial(pv.distributed.run, cut(model, x, cut=["b"]), x, None, lambda loss, _: loss)
+    with pytest.raises(ValueError, match="Pass reduction='sum'"):
+        step(schedule=in_this_process)
+    torch.testing.assert_close(step(schedule=in_this_process, reduction="sum").loss, model(x))
+
+
 def test_a_pipe_with_hooks_of_its_own_is_refused():
     pipe = pv.GPipe(mlp(), [2, 2], devices="cpu")
     pipe.register_forward_hook(lambda *_: 0)
     with pytest.raises(TypeError, match="hooks"):
-        plan(pipe, *batch(), mse_loss)
+        make_job(pipe, *batch(), mse_loss)
 
 
 def test_a_watched_model_must_be_on_the_ranks_devices(monkeypatch):
@@ -117,6 +126,6 @@ def test_a_watched_model_must_be_on_the_ranks_devices(monkeypatch):
     pipe = pv.pipeline(model, x, 2, devices="cpu")
     monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    assert plan(pipe, x, y, loss_fn).device == "cpu"
+    assert make_job(pipe, x, y, loss_fn).device == "cpu"
     with pytest.raises(ValueError, match=r"pass devices=\['cuda:0', 'cuda:1'\]"):
-        plan(pipe, x, y, loss_fn, device="cuda")
+        make_job(pipe, x, y, loss_fn, device="cuda")

@@ -72,7 +72,7 @@ def test_bytes_are_those_of_a_recorded_run(name):
             planned = [curve.peak for curve in byte_curves(option.trace.run, trace.tasks())]
         assert planned == pytest.approx(trace.summary().peak_bytes, rel=0.05), option
         for rank, memory in enumerate(option.memory):
-            own = (h for h in trace.run.holdings if trace.run.ranks_of(h.stage) == (rank,))
+            own = (h for h in trace.run.holdings if trace.run.stages[h.stage].rank == rank)
             weights = {h.storage: h.bytes for h in own if h.kind == "parameters"}
             assert memory.weights == pytest.approx(sum(weights.values()), rel=0.01)
 

@@ -11,8 +11,7 @@ from torch import nn
 from pipeviz.engine import torch_internals
 from pipeviz.engine.gpipe import GPipe
 from pipeviz.engine.partition.devices import Device, as_device
-from pipeviz.engine.partition.origin import note_origin
-from pipeviz.engine.partition.sequential import check_sequential
+from pipeviz.engine.partition.sequential import check_sequential, note_origin
 
 
 class WithDevice(nn.Module):

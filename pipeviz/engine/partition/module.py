@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pipeviz.engine import torch_internals
 from pipeviz.engine.compat.state_dict import accept_partition_keys
 from pipeviz.engine.microbatch import Batch
-from pipeviz.engine.partition import origin, sequential
+from pipeviz.engine.partition import sequential
 from pipeviz.engine.partition.devices import Device, choose_devices, move_to_devices
 from pipeviz.engine.partition.partition import Partition, Stages
 from pipeviz.engine.partition.summary import summarise_layers
@@ -45,8 +45,8 @@ class PartitionedModule(nn.Module):
         self.training = module.training
         self.register_load_state_dict_pre_hook(accept_partition_keys)
         move_to_devices(self.partitions, self.devices)
-        origin.note_origin(self, module)
-        if origin.overrides(module, "train", "__call__", "__iter__"):
+        sequential.note_origin(self, module)
+        if sequential.overrides(module, "train", "__call__", "__iter__"):
             vars(self)["_sequential"] = module  # not a submodule
 
     def _inputs(self, x: Any) -> Any:
@@ -55,7 +55,7 @@ class PartitionedModule(nn.Module):
 
     def _partition(self, batch: Batch, sizes: list[int]) -> Partition:
         """The stages and skips for one call. A Sequential has the same for every batch."""
-        if change := origin.change_to_origin(self):
+        if change := sequential.change_to_origin(self):
             warnings.warn(change, stacklevel=2)
         return sequential.partition_of(self.partitions, self.devices)
 

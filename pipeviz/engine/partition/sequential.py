@@ -2,6 +2,8 @@
 
 import inspect
 import operator
+import warnings
+import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain, pairwise
@@ -38,9 +40,8 @@ def check_sequential(module: object) -> None:
             f"a pipeline is made from an nn.Sequential, not a {type(module).__name__}. "
             "pipeviz.pipeline(model, batch, stages=4) cuts any other module."
         )
-    if type(module).forward not in (nn.Sequential.forward, Stage.forward) or "forward" in vars(
-        module
-    ):
+    is_usual = type(module).forward in (nn.Sequential.forward, Stage.forward)
+    if not is_usual or "forward" in vars(module):
         raise TypeError(
             f"{type(module).__name__} has a forward of its own, which this pipeline would skip. "
             "Use pipeviz.pipeline(model, batch, stages=4), which follows it."
@@ -102,3 +103,48 @@ def _takes_several(layer: nn.Module) -> bool:
     parameters = inspect.signature(layer.forward).parameters.values()
     positional = [each for each in parameters if each.kind <= each.VAR_POSITIONAL]
     return len(positional) > 1 or any(each.kind == each.VAR_POSITIONAL for each in positional)
+
+
+# ---- A pipe takes its Sequential's layers once, and says what it misses by that
+
+# By pipe: its Sequential, and the ids of the layers that were in it.
+_origins: weakref.WeakKeyDictionary[nn.Module, tuple[weakref.ref[nn.Module], list[int]]]
+_origins = weakref.WeakKeyDictionary()
+
+
+def note_origin(pipe: nn.Module, module: nn.Module) -> None:
+    """Remember the pipe's Sequential as it is now."""
+    if overrides(module, "__call__", "__iter__"):
+        warnings.warn(
+            f"{type(module).__name__} has a __call__ or an __iter__ of its own, which this "
+            "pipeline skips. pipeviz.verify shows whether that matters.",
+            stacklevel=4,
+        )
+    _origins[pipe] = weakref.ref(module), _layer_ids(module)
+
+
+def change_to_origin(pipe: nn.Module) -> str | None:
+    """What was done to the pipe's Sequential, and not to the pipe, as a message."""
+    reference, layers = _origins.get(pipe, (None, None))
+    if reference is None or (module := reference()) is None:
+        return None
+    if _layer_ids(module) not in (layers, _layer_ids(pipe)):
+        return (
+            "The Sequential's layers have changed since this pipeline was built, and it still runs "
+            "the old ones. Build it again."
+        )
+    if torch_internals.has_call_hooks(module):
+        return (
+            "The Sequential has got a hook since this pipeline was built, and the pipeline skips "
+            "it. Register it on the first or last layer instead."
+        )
+    return None
+
+
+def overrides(module: nn.Module, *methods: str) -> bool:
+    """Whether the Sequential's class has its own version of any of these methods."""
+    return any(getattr(type(module), it) is not getattr(nn.Sequential, it) for it in methods)
+
+
+def _layer_ids(module: nn.Module) -> list[int]:
+    return list(map(id, torch_internals.children(module).values()))

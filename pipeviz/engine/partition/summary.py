@@ -1,6 +1,7 @@
 """Describes a cut as plain data, for `pv.plot_model`."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ def summarise_programs(
 
 
 def summarise_layers(partition: Partition, batch: Batch | None) -> Cut:
-    """The cut of a Sequential. With a batch, it runs once to be measured, and keeps no mark."""
+    """The cut of a Sequential. With a batch, it runs once to be measured, and leaves no mark."""
     work, lanes, skips = _measure(partition, batch) if batch else ({}, {}, {})
     calls: list[_Call] = []
     crossings = []
@@ -58,10 +59,8 @@ def summarise_layers(partition: Partition, batch: Batch | None) -> Cut:
         for key, route in partition.routes.items()
         if route.source != route.destination
     ]
-    no_glue: list[list[Tensor]] = [[] for _ in partition.devices]
-    return _cut(
-        "Sequential", partition.devices, calls, crossings, no_glue, batch.rows if batch else None
-    )
+    rows = batch.rows if batch else None
+    return _cut("Sequential", partition.devices, calls, crossings, [()] * len(partition), rows)
 
 
 def _measure(
@@ -71,33 +70,33 @@ def _measure(
     activities: dict[str, Activity] = {}
     lanes, skip_bytes, log = {}, dict[Any, int](), OperatorLog()
     value = fill(batch.template, [tensor.detach().clone() for tensor in batch.tensors])
-    written: dict[str, int] = {}
-
-    def end_layer(output: Any) -> None:
-        for name in list(activities)[-1:]:
-            written.setdefault(name, sum(tensor.numel() for tensor in tensors_in(output)))
+    returned: list[int] = []  # how many elements, by layer
 
     def before_layer(name: str, args: Arguments) -> Arguments:
-        end_layer(args)
+        if len(returned) < len(activities):  # these arguments come from the layer before
+            returned.append(_elements(args))
         log.activity = activities[name] = Activity()
         return args
 
-    with (
-        leaving_no_mark(partition.stages, value),
-        use_store({}) as skips,
-        log,
-    ):
+    with leaving_no_mark(partition.stages, value), use_store({}) as skips, log:
         for stage, device in enumerate(partition.devices):
-            value, moved = map_tensors(lambda t, to=device: t.detach().to(to), (value, skips))  # type: ignore[misc]
+            value, moved = map_tensors(partial(_moved_to, device), (value, skips))
             skips.update(moved)
             value = partition.run(stage, 0, value, before_layer)
-            end_layer(value)
-            lanes[stage] = {
-                p: _bytes([t]) for p, t in leaves(value).items() if isinstance(t, Tensor)
-            }
+            returned.append(_elements(value))
+            tensors = {path: it for path, it in leaves(value).items() if isinstance(it, Tensor)}
+            lanes[stage] = {path: _bytes([tensor]) for path, tensor in tensors.items()}
             skip_bytes |= {key: _bytes(tensors_in(skip)) for key, skip in skips.items()}
-    work = {name: activity.work or written[name] for name, activity in activities.items()}
+    work = {name: it.work or n for (name, it), n in zip(activities.items(), returned, strict=True)}
     return work, lanes, skip_bytes
+
+
+def _moved_to(device: torch.device, tensor: Tensor) -> Tensor:
+    return tensor.detach().to(device)
+
+
+def _elements(value: Any) -> int:
+    return sum(tensor.numel() for tensor in tensors_in(value))
 
 
 def _cut(
@@ -115,9 +114,8 @@ def _cut(
         owners = [first_owner.setdefault(weight, name) for weight in weights]
         tied_to = next((owner for owner in owners if owner != name), None)
         count = sum(weight.numel() for weight in weights)
-        blocks.append(
-            Block(name, type(module).__name__, stage, count, _bytes(weights), work, tied_to)
-        )
+        kind = type(module).__name__
+        blocks.append(Block(name, kind, stage, count, _bytes(weights), work, tied_to))
         on_stage[stage].update(weights)
     names = tuple(map(str, devices))
     return Cut(model, names, tuple(blocks), tuple(crossings), tuple(map(_bytes, on_stage)), rows)

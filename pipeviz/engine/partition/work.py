@@ -30,15 +30,13 @@ def work_of(name: str, args: Sequence[Any], output: Any) -> int:
         return 2 * math.prod(output.shape) * args[_PRODUCTS[name]].shape[-1]
     if name == "convolution":
         data, weight, is_transposed = args[0], args[1], args[6]
-        return (
-            2 * math.prod((data if is_transposed else output).shape) * math.prod(weight.shape[1:])
-        )
+        one_per_filter = data if is_transposed else output
+        return 2 * math.prod(one_per_filter.shape) * math.prod(weight.shape[1:])
     if name.startswith("_scaled_dot_product"):
         query, key, value = args[:3]
         return 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (key.shape[-1] + value.shape[-1])
     if name in ("mkldnn_rnn_layer", "_cudnn_rnn"):
-        weights = [
-            each for each in tensors_in(args[1 : 3 if "mkl" in name else 2]) if each.dim() == 2
-        ]
-        return 2 * math.prod(args[0].shape[:-1]) * sum(each.numel() for each in weights)
+        weights = tensors_in(args[1] if name == "_cudnn_rnn" else args[1:3])
+        in_matrices = sum(each.numel() for each in weights if each.dim() == 2)
+        return 2 * math.prod(args[0].shape[:-1]) * in_matrices
     return 0

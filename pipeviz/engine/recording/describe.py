@@ -66,7 +66,11 @@ def parameter_homes(stages: Iterable[nn.Module]) -> dict[int, tuple[str, int]]:
 
 def describe_layers(stage: nn.Module) -> tuple[Layer, ...]:
     """A stage's layers, each with its submodules."""
-    return tuple(_Tree().layer(name, layer) for name, layer in _children(stage).items())
+    return tuple(describe_layer(name, layer) for name, layer in _children(stage).items())
+
+
+def describe_layer(name: str, layer: nn.Module) -> Layer:
+    return _Tree().layer(name, layer)
 
 
 def _describe_glue(modules: Mapping[str, nn.Module]) -> tuple[Layer, ...]:

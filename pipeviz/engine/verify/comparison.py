@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from pipeviz.engine.gpipe import GPipe
-from pipeviz.engine.partition.origin import change_to_origin
+from pipeviz.engine.partition.sequential import change_to_origin
 from pipeviz.engine.verify.blame import Blame, blame
 from pipeviz.engine.verify.closeness import Closeness, largest, true_float32
 from pipeviz.engine.verify.notes import is_finite, notes

@@ -31,10 +31,9 @@ from pipeviz.engine.torch_internals import Node
 
 _SEEN = "pipeviz.counted"
 # Their backward would make the call again, as it is written.
-_RUN_TWICE = {"torch.autograd.function", "torch.utils.checkpoint", "pipeviz.engine.checkpoint"}
+_CHECKPOINTS = {"torch.autograd.function", "torch.utils.checkpoint", "pipeviz.engine.checkpoint"}
 _READS = {"item", "__float__", "tolist"}
 _PRODUCTS = {"mul", "mul_", "__mul__", "__rmul__", "__imul__"}
-
 
 Stack = tuple[tuple[str, Hashable], ...]  # a module, and a place in its source
 
@@ -47,7 +46,7 @@ class Site(NamedTuple):
 
 
 Counts = dict[Site, float]
-Foresee = Callable[[Site, MeanOverLabels], float | None]  # see `Foresight.total`
+Foresee = Callable[[Site, MeanOverLabels], float | None]  # see `LookAhead.total`
 # Gives what stands in for a mean, and the factor that turns it into the micro-batch's own.
 Answer = Callable[[Site, MeanOverLabels], tuple[Tensor, float]]
 
@@ -64,8 +63,10 @@ class CrossEntropies(TorchFunctionMode):
         super().__init__()
         self._answer: Any = answer
         self._tape, self._repeats = tape, Counter[Hashable]()
-        self._to_own: dict[Node, tuple[float, float]] = {}  # each result's factor and count
-        self._by_count = {} if by_count is None else by_count  # each product, in earlier calls
+        # For each result: the factor that gives the micro-batch's own mean, and its own count.
+        self._to_own: dict[Node, tuple[float, float]] = {}
+        # For each product of a result, in all micro-batches so far: whether it was by that count.
+        self._by_count = {} if by_count is None else by_count
 
     def call(self, loss_fn: Callable[..., Any], *args: Any) -> Any:
         if inspect.isfunction(loss_fn) and hasattr(loss_fn, "get_compiler_config"):
@@ -73,7 +74,7 @@ class CrossEntropies(TorchFunctionMode):
         try:
             with self:
                 return loss_fn(*args)
-        finally:
+        finally:  # a checkpoint in `loss_fn` may keep this mode, and enter it again in backward
             self._answer = self._tape = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -125,7 +126,7 @@ class CrossEntropies(TorchFunctionMode):
 
     def _is_count(self, factor: Any, count: float) -> bool:
         is_number = not isinstance(factor, Tensor) or factor.numel() == 1
-        is_from_target = self._tape is not None and self._tape.made(factor)
+        is_from_target = self._tape is not None and self._tape.is_count(factor)
         return is_from_target and is_number and math.isclose(float(factor), count, rel_tol=1e-5)
 
 
@@ -154,7 +155,7 @@ class LabelCounts:
         self._found: dict[int, Counts] = defaultdict(dict)
         self._class_weights: dict[Site, Tensor] = {}
         self.products_by_count: dict[Stack, bool] = {}
-        self._if_even: dict[Hashable, list[float]] = {}
+        self._totals_if_even: dict[Hashable, list[float]] = {}
 
     def answer(
         self, i: int, foresee: Foresee, site: Site, mean: MeanOverLabels
@@ -178,7 +179,7 @@ class LabelCounts:
             for node in walk([result.grad_fn], lambda node: node is not scores):
                 node.metadata[_SEEN] = True
             return result, 1
-        if any(module in _RUN_TWICE for module, _ in site.stack):
+        if any(module in _CHECKPOINTS for module, _ in site.stack):
             _refuse("inside an autograd.Function or a checkpoint")
         share = total * self._shares[i]
         return mean.divided_by(share), share / count if count else 1
@@ -192,7 +193,7 @@ class LabelCounts:
                 if total is not None and not math.isclose(found, total):
                     _refuse(f"whose labels count {found:g}, where {total:g} was foreseen")
 
-    def watch(self, nodes: Iterable[Node], stage: int, i: int) -> None:
+    def check_unseen(self, nodes: Iterable[Node], stage: int, i: int) -> None:
         """Check the cross-entropies of a task that `answer` has not seen, such as a layer's."""
         means = [node for node in nodes if is_mean_node(node) and _SEEN not in node.metadata]
         if len(means) % self._sizes[i] == 0 and all(map(is_of_one_row, means)):
@@ -202,7 +203,7 @@ class LabelCounts:
     def _expect_even(self, key: Hashable, i: int, counts: list[float], what: str) -> None:
         """A mean over labels is one over rows if each micro-batch counts the same per row."""
         totals = [count / self._shares[i] for count in counts]
-        first = self._if_even.setdefault(key, totals)
+        first = self._totals_if_even.setdefault(key, totals)
         is_close = partial(math.isclose, rel_tol=1e-5)
         if len(totals) != len(first) or not all(map(is_close, totals, first)):
             _refuse(what)

@@ -32,18 +32,18 @@ class LabelTape:
         self._operations: list[_Operation] = []
         self._known = set(map(id, target.values()))
         self._unknown = set(map(id, unknown))  # what cannot be had for another micro-batch
-        self._counts: set[int] = set()  # the Python integers that were read from known tensors
+        self._sums: set[int] = set()  # the Python integers that were read from known tensors
         self.has_gaps = False  # whether values may have gone past the tape, as through Python
 
     def knows(self, tensor: Tensor) -> bool:
         """Whether the tensor follows from the target."""
         return id(tensor) in self._known and not self.needs_model(tensor)
 
-    def made(self, factor: Any) -> bool:
+    def is_count(self, factor: Any) -> bool:
         """Whether a factor is a sum over the target, as the number of labels is."""
         if isinstance(factor, Tensor):
             return self._is_sum(factor)
-        return type(factor) is int and factor in self._counts
+        return type(factor) is int and factor in self._sums
 
     def needs_model(self, tensor: Tensor) -> bool:
         """Whether the tensor was made from something that only a real run gives."""
@@ -56,14 +56,15 @@ class LabelTape:
         results = in_place or tensors_in(result)
         self.has_gaps |= name in _READS
         if name in _READS and type(result) is int and self._is_sum(args[0]):
-            self._counts.add(result)
+            self._sums.add(result)
         if not results:
             return
         used, made = set(map(id, tensors_in((args, kwargs)))), set(map(id, results))
         is_known = bool(used & self._known)
         # Repeating a change to a tensor of the user's, such as a counter, would leave a mark.
         changes_other = "out" in kwargs or (in_place and not made <= self._known)
-        if used & self._unknown or (is_known and (changes_other or self._is_fixed(args))):
+        cannot_repeat = is_known and (changes_other or self._has_slice_from_data(args))
+        if used & self._unknown or cannot_repeat:
             self._unknown |= made if in_place else made - used
         elif is_known:
             self._operations.append(_Operation(function, (args, kwargs), results))
@@ -101,7 +102,7 @@ class LabelTape:
                 needed.update(map(_memory, tensors_in(operation.arguments)))
         return found[::-1]
 
-    def _is_fixed(self, args: Any) -> bool:
+    def _has_slice_from_data(self, args: Any) -> bool:
         """Whether a slice may end where the data says, as in `[:, :lengths.max()]`."""
         slices = [leaf for leaf in leaves(args).values() if isinstance(leaf, slice)]
         if any(isinstance(end, Tensor) for each in slices for end in (each.start, each.stop)):

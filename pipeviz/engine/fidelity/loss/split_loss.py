@@ -15,8 +15,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pipeviz.engine.fidelity.loss.foresight import Foresight, Rehearse, beside
 from pipeviz.engine.fidelity.loss.label_counts import CrossEntropies, LabelCounts
+from pipeviz.engine.fidelity.loss.look_ahead import LookAhead, Rehearse, on_device_of
 from pipeviz.engine.fidelity.rows.layout import sequences_in
 from pipeviz.engine.fidelity.state.contents import Contents
 from pipeviz.engine.fidelity.state.variables import places_beyond
@@ -61,11 +61,8 @@ class SplitLoss:
         self.targets = targets.scatter(sizes)
         self._loss_fn, self._sizes, self._layout = loss_fn, sizes, targets.layout
         lists = dict(sequences_in(targets.template, rows))
-        plain = [
-            path
-            for path in targets.layout.unsure
-            if not tensors_in(fill(lists[path], targets.tensors))
-        ]
+        unsure = targets.layout.unsure
+        plain = [path for path in unsure if not tensors_in(fill(lists[path], targets.tensors))]
         self._with_whole_lists = targets.keeping_whole(plain) if plain else None
         self._reduction, self._constant_losses = reduction, 0
         self._row_shapes: dict[int, list[int]] = {}  # by a tensor's place in the output
@@ -79,9 +76,9 @@ class SplitLoss:
         try:
             return self._share(microbatch, output, rehearse)
         except Exception as error:
-            # A list may be as long as the batch by chance, and hold a weight for each feature.
-            whole, self._with_whole_lists = self._with_whole_lists, None
-            if whole is None:
+            # A list in the target may be as long as the batch by chance, and hold a weight for
+            # each feature. So if the first loss fails, try again with such lists left whole.
+            if (whole := self._with_whole_lists) is None:
                 raise
             for target, other in zip(self.targets, whole.scatter(self._sizes), strict=True):
                 target.template = other.template
@@ -95,12 +92,12 @@ class SplitLoss:
 
     def _share(self, microbatch: int, output: Any, rehearse: Rehearse | None) -> Tensor:
         self._warn_of_own_padding(output, self._sizes[microbatch])
-        arguments = output, beside(output, self.targets[microbatch])
+        arguments = output, on_device_of(output, self.targets[microbatch])
         if self._counts is None or _has_no_labels(self._loss_fn):
             loss = self._loss_fn(*arguments)
         else:
             rows = self._sizes[microbatch]
-            ahead = Foresight(self._loss_fn, arguments, rows, self.targets, self._layout, rehearse)
+            ahead = LookAhead(self._loss_fn, arguments, rows, self.targets, self._layout, rehearse)
             answer = partial(self._counts.answer, microbatch, ahead.total)
             means = CrossEntropies(answer, ahead.tape, self._counts.products_by_count)
             loss = means.call(self._loss_fn, *arguments)
@@ -140,7 +137,7 @@ class SplitLoss:
     def check_graph(self, nodes: Iterable[Node], stage: int, microbatch: int) -> None:
         """Raise a ValueError if a task's layers take a mean that cannot be split by rows."""
         if self._counts:
-            self._counts.watch(nodes, stage, microbatch)
+            self._counts.check_unseen(nodes, stage, microbatch)
 
 
 def _has_no_labels(loss_fn: LossFunction) -> bool:

@@ -86,12 +86,14 @@ def too_large(
 
     If there is none and the cut `needs_more` places to start a stage, the largest.
     """
-    heavy, others = [], []
-    for name, module, work in sorted(blocks, key=lambda block: -block[2]):
-        if not isinstance(module, torch.jit.ScriptModule) and has_parts(module):
-            is_heavy = work > _TOO_HEAVY * fair_share and _holds_blocks(module)
-            (heavy if is_heavy else others).append(name)
-    return heavy or (others[:1] if needs_more else [])
+    largest_first = sorted(blocks, key=lambda block: -block[2])
+    can_open = [
+        (name, work > _TOO_HEAVY * fair_share and _holds_blocks(module))
+        for name, module, work in largest_first
+        if has_parts(module) and not isinstance(module, torch.jit.ScriptModule)
+    ]
+    heavy = [name for name, is_heavy in can_open if is_heavy]
+    return [name for name, _ in can_open[:1]] if needs_more and not heavy else heavy
 
 
 def has_parts(module: nn.Module) -> bool:

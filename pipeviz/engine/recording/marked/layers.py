@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
+from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pipeviz.engine import torch_internals
-from pipeviz.engine.recording.describe import describe_layers
+from pipeviz.engine.recording.describe import describe_layer
 from pipeviz.trace.run import Layer
 
 
@@ -17,19 +17,18 @@ class LayerNames:
 
     def __init__(self, model: nn.Module | Mapping[str, Tensor] | None) -> None:
         self.layers: dict[int, list[Layer]] = defaultdict(list)  # by stage
-        modules = model.named_modules() if isinstance(model, nn.Module) else ()
-        tensors = (
-            model.named_parameters() if isinstance(model, nn.Module) else (model or {}).items()
-        )
-        self._in_model = {id(each): name for name, each in (*modules, *tensors)}
+        named: Any = {} if model is None else model
+        if isinstance(model, nn.Module):
+            named = dict([*model.named_modules(), *model.named_parameters()])
+        self._in_model = {id(each): name for name, each in named.items()}
         self._names = WeakIdKeyDictionary()  # by module
         self._homes = WeakIdKeyDictionary()  # by parameter: its name and its stage
         self._taken: set[str] = set()
 
     def of_call(self, module: nn.Module, stage: int, position: int) -> dict[int, str]:
         """The layers in a module that a task calls after `position` others: names by their ids."""
-        is_row = type(module).forward is nn.Sequential.forward
-        parts = torch_internals.children(module) if is_row else {"": module}
+        is_sequential = type(module).forward is nn.Sequential.forward
+        parts = torch_internals.children(module) if is_sequential else {"": module}
         return {
             id(part): self._name(part, own_name, stage, at)
             for at, (own_name, part) in enumerate(parts.items(), position)
@@ -50,7 +49,7 @@ class LayerNames:
                 name = layers[position].name  # a copy: on another rank, or with older weights
             else:
                 name = self._free_name(self._in_model.get(id(module)) or own_name)
-                layers.append(replace(describe_layers(nn.Sequential(module))[0], name=name))
+                layers.append(describe_layer(name, module))
             self._names[module] = name
             for own, parameter in module.named_parameters():
                 self._homes.setdefault(parameter, (f"{name}.{own}", stage))

@@ -17,8 +17,7 @@ from pipeviz.engine.recording.describe import error_text
 from pipeviz.engine.recording.entries import Entry
 from pipeviz.engine.recording.marked.forward_watch import ForwardWatch
 from pipeviz.engine.recording.marked.running import Running, RunningTasks
-from pipeviz.engine.recording.marked.step_log import Cell, Made, StepLog
-from pipeviz.engine.recording.marked.steps import Steps
+from pipeviz.engine.recording.marked.step_log import Cell, Made, StepLog, Steps
 from pipeviz.engine.runtime.task_id import assigned
 from pipeviz.engine.torch_internals import Node
 from pipeviz.schedules.actions import Action
@@ -109,8 +108,7 @@ class Marker:
                 last, self._last_error = self._last_error, (id(error), error_text(error))
                 if last != self._last_error:
                     task.cell.log.fail(task.entry, error_text(error), task.layer)
-            if task.new_nodes:
-                self._forwards.end(task)
+            self._forwards.end(task)
 
     def _is_run_again(self, forward: Action) -> bool:
         """Whether a checkpoint calls the marked code a second time, during backward."""
@@ -133,7 +131,7 @@ class Marker:
         if self._hooks is None:
             self._hooks = ExitStack()
             self._hooks.enter_context(torch_internals.watching_backward(self._backward_pass))
-            self._forwards.hook_modules(self._hooks)
+            self._hooks.enter_context(self._forwards.hooking_modules())
         log = StepLog(self._recording, self._lock, self._marked_backward)
         self._hooks.callback(log.visits.close)
         self._recording.add(log)
@@ -168,9 +166,8 @@ class Marker:
                 for log in logs:
                     log.backward_has_raised = True
                 for task in self._running:
-                    is_this_pass = (
-                        task.thread == threading.get_ident() or not task.cell.clock.is_host
-                    )
+                    is_on_gpu = not task.cell.clock.is_host  # autograd has its own thread for that
+                    is_this_pass = is_on_gpu or task.thread == threading.get_ident()
                     if task.node is not None and task not in before and is_this_pass:
                         self.end(task, error)
             raise
@@ -183,7 +180,7 @@ class Marker:
 
     def _node_starts(self, made: Made, kind: Kind, key: int, received: Sequence[Gradient]) -> None:
         cell = made.cell
-        # A node on a phony lane may run long before its task's gradient has come.
+        # A node that only passes on a phony may run long before its task's gradient has come.
         has_gradient = any(each is not None and each.numel() for each in received)
         with self._lock:
             needs_no_task = kind == "B" and (cell.marked_backward or not has_gradient)
@@ -196,9 +193,8 @@ class Marker:
             if kind not in cell.inferred:
                 cell.inferred[kind] = self._new_entry(cell, cell.action(kind))
                 cell.inferred[kind].details["inferred"] = True
-            self._running.push(
-                Running(cell, cell.action(kind), cell.inferred[kind], key, made.layer)
-            )
+            task = Running(cell, cell.action(kind), cell.inferred[kind], key, made.layer)
+            self._running.push(task)
 
     def _node_ends(self, key: int, *_: object) -> None:
         if (task := self._running.innermost()) and task.node == key:

@@ -4,15 +4,13 @@ So it watches the operators. Each thread numbers its nodes as it makes them: an 
 are those behind its result whose numbers were given out during the call.
 """
 
-import sys
+import inspect
+import traceback
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from types import FrameType
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from pipeviz.engine import torch_internals
 from pipeviz.engine.graph.walk import walk
@@ -37,18 +35,18 @@ class NewNodes:
 
     def after(self, first: int, inputs: list[Tensor], results: list[Tensor]) -> None:
         """It has ended. `first` is what `before` returned."""
-        free = set(range(first, torch_internals.next_node_number()))
+        unclaimed = set(range(first, torch_internals.next_node_number()))
         if not torch.is_grad_enabled():
             self._without_node |= {id(each): (weakref.ref(each), first) for each in results}
-        elif free:
+        elif unclaimed:
             # Another thread's nodes may have the same numbers, so stop at the inputs.
             old = {each.grad_fn for each in inputs if not any(each is new for new in results)}
 
             def is_new(node: Node) -> bool:
                 number = torch_internals.node_number(node)
-                if node in old or number not in free:
+                if node in old or number not in unclaimed:
                     return False
-                free.remove(number)
+                unclaimed.remove(number)
                 return True
 
             for node in walk([each.grad_fn for each in results], is_new):
@@ -79,54 +77,12 @@ def _node_of(tensor: Tensor) -> Node | None:
         return None
 
 
-def shallow_tensors(values: Iterable[Any]) -> list[Tensor]:
-    """The tensors among an operator's arguments or results, which may be lists of them."""
-    tensors = []
-    for value in values:
-        if isinstance(value, Tensor):
-            tensors.append(value)
-        elif isinstance(value, list | tuple):
-            tensors += [each for each in value if isinstance(each, Tensor)]
-    return tensors
-
-
-class OperatorWatch(TorchFunctionMode):
-    """Shows each operator's inputs to `starts`, and its results to the task that it names."""
-
-    def __init__(self, starts: Callable[[list[Tensor]], NewNodes | None]) -> None:
-        super().__init__()
-        self._starts = starts
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or getattr(func, "__name__", "") == "__get__":
-            return func(*args, **kwargs)
-        inputs = shallow_tensors((*args, *kwargs.values()))
-        with torch_internals.unseen():
-            new_nodes = self._starts(inputs)
-            first = new_nodes.before(inputs) if new_nodes else 0
-        result = func(*args, **kwargs)
-        if new_nodes:
-            # `x[i] = y` returns nothing, but gives x a new node.
-            results = inputs[:1] if result is None else shallow_tensors([result])
-            with torch_internals.unseen():
-                new_nodes.after(first, inputs, results)
-        return result
-
-
 def enclosing_function() -> Node | None:
     """The node of the `autograd.Function` whose `forward` this code runs in, as a checkpoint's."""
-    for frame in () if torch.is_grad_enabled() else _frames():
+    for frame, _ in () if torch.is_grad_enabled() else traceback.walk_stack(inspect.currentframe()):
         code = frame.f_code
         if code.co_name == "forward" and code.co_argcount:
             context = frame.f_locals.get(code.co_varnames[0])
             if torch_internals.is_python_node(context):
                 return context
     return None
-
-
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe()
-    while frame:
-        yield frame
-        frame = frame.f_back

@@ -11,10 +11,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
-from torch import nn
-
 from pipeviz.engine.recording.entries import Entry
-from pipeviz.engine.recording.marked.new_nodes import NewNodes
 from pipeviz.engine.recording.marked.step_log import Cell
 from pipeviz.schedules.actions import Action
 
@@ -26,19 +23,10 @@ class Running:
     cell: Cell
     action: Action
     entry: Entry
-    node: int | None = None  # which of the two
+    node: int | None = None  # a number for that node
     layer: str | None = None
     thread: int = field(default_factory=threading.get_ident)
     scope: ExitStack = field(default_factory=ExitStack)  # what ends with it
-
-    # Only where it builds the graph.
-    new_nodes: NewNodes | None = None
-    outermost: nn.Module | None = None  # the module that it has called itself, and is in
-    layers: dict[int, str] = field(default_factory=dict)  # that module's, by id
-    layers_called: int = 0
-    first_of_layer: int = 0  # the number of the layer's first node
-    unwatched: nn.Module | None = None  # the module that it is in, if its operators go unseen
-    look_away: ExitStack = field(default_factory=ExitStack)  # closed when that module ends
 
 
 class RunningTasks:
@@ -62,21 +50,21 @@ class RunningTasks:
     def push(self, running: Running) -> None:
         stack = self._stacks.setdefault(running.thread, [])
         if stack:
-            _work(stack[-1].entry, False)
+            _set_working(stack[-1].entry, False)
         stack.append(running)
-        _work(running.entry, True)
+        _set_working(running.entry, True)
 
     def remove(self, running: Running) -> None:
         """It need not be the innermost: generators can take turns on one thread."""
-        _work(running.entry, False)
+        _set_working(running.entry, False)
         stack = self._stacks[running.thread]
         stack.remove(running)
         if stack:
-            _work(stack[-1].entry, True)
+            _set_working(stack[-1].entry, True)
         else:
             del self._stacks[running.thread]
 
 
-def _work(entry: Entry, is_working: bool) -> None:
+def _set_working(entry: Entry, is_working: bool) -> None:
     if entry.is_running != is_working:
         entry.marks.append(entry.clock.mark())

@@ -1,4 +1,4 @@
-"""What is known of one step of another engine, and the `Run` that it comes to."""
+"""What is known of each step of another engine, and the `Run` that it comes to."""
 
 import hashlib
 import platform
@@ -32,7 +32,6 @@ from pipeviz.trace.visits import with_failed_node
 if TYPE_CHECKING:
     from pipeviz.engine.recording.recording import Recording
 
-TITLE = "Own engine"
 _MADE = "pipeviz.made"
 
 
@@ -49,8 +48,8 @@ class Cell:
     version: int = 0  # of the weights that its graph was made with
     has_nodes: bool = False
     marked_backward: Action | None = None  # the B, I or W that is running under a mark
-    inferred: dict[Kind, Entry] = field(default_factory=dict)  # its latest tasks without one
-    nodes_run: set[int] = field(default_factory=set)  # by those
+    inferred: dict[Kind, Entry] = field(default_factory=dict)  # its latest tasks with no mark
+    nodes_run: set[int] = field(default_factory=set)  # in those tasks
 
     def action(self, kind: Kind) -> Action:
         return Action(self.stage, kind, self.microbatch)
@@ -74,7 +73,7 @@ def note_made(node: Node, made: Made) -> bool:
 
 
 class StepLog:
-    """`lock` is the one that all threads hold while they write here."""
+    """One step. All threads hold `lock` while they write here."""
 
     def __init__(
         self,
@@ -96,7 +95,7 @@ class StepLog:
         self._parameters: dict[int, tuple[str, int]] = {}
         self._capture = GraphCapture(self._parameters, whole=True, visits=self.visits)
         self._made: dict[int, Made] = {}
-        self._wall_clock_lead = time.time() - time.perf_counter()
+        self._to_time_of_day = time.time() - time.perf_counter()
 
     @property
     def has_failed(self) -> bool:
@@ -194,9 +193,9 @@ class StepLog:
                 event.details.pop("version", None)
         run = Run(
             "marked",
-            TITLE,
+            "Own engine",
             settings={
-                "began": origin + self._wall_clock_lead,
+                "began": origin + self._to_time_of_day,
                 "counter": origin,
                 "machine": _machine(),
             },
@@ -210,5 +209,47 @@ class StepLog:
 
 
 def _machine() -> str:
-    """The same for all processes that share a clock. Traces get shared, so it is not the name."""
+    """The same for all processes that share a clock. A hash, as traces get passed on."""
     return hashlib.sha256(platform.node().encode(errors="replace")).hexdigest()[:8]
+
+
+class Steps:
+    """The logs of a recording's steps, and the step that each copy of a stage has got to.
+
+    Nobody says where a step ends. It shows when a stage runs the same forward again. Each stage
+    moves on by itself, so one may begin a step while another still ends the last.
+    """
+
+    def __init__(self, new_log: Callable[[], StepLog]) -> None:
+        self._new_log = new_log
+        self._logs: list[StepLog] = []
+        self._reached: dict[tuple[int, int | None], int] = {}  # by stage and rank
+
+    def log_for(self, action: Action, rank: int | None) -> StepLog:
+        """The step that a task belongs to, which may be a new one."""
+        if action.kind != "F" and (log := self._with_forward_of(action, rank)):
+            return log
+        at = self._reached.get((action.stage, rank), 0)
+        while at < len(self._logs) and not self._has_room(at, action):
+            at += 1
+        if at == len(self._logs):
+            self._logs.append(self._new_log())
+        self._reached[action.stage, rank] = at
+        return self._logs[at]
+
+    def has_run(self, action: Action) -> bool:
+        return any(action in log.actions for log in reversed(self._logs))
+
+    def _with_forward_of(self, action: Action, rank: int | None) -> StepLog | None:
+        """The step of the latest such forward, unless that is done with and the stage moved on."""
+        forward = action._replace(kind="F")
+        for at in reversed(range(len(self._logs))):
+            if forward in (log := self._logs[at]).actions:
+                has_moved_on = at < self._reached.get((action.stage, rank), 0)
+                return None if has_moved_on and action in log.actions else log
+        return None
+
+    def _has_room(self, at: int, action: Action) -> bool:
+        log, is_latest = self._logs[at], at == len(self._logs) - 1
+        is_over = log.has_failed or action.microbatch in log.in_backward
+        return action not in log.actions and (is_latest or not is_over)

@@ -24,7 +24,7 @@ from pipeviz.engine.nested import leaves, map_leaves, tensors_in
 Rehearse = Callable[[int, Callable[[Any], Any]], Any]
 
 
-class Foresight:
+class LookAhead:
     """Serves one call of `loss_fn(output, target)`, which is on a micro-batch of `rows` rows."""
 
     def __init__(
@@ -82,7 +82,7 @@ class Foresight:
 
     def _count(self, target: MicroBatch, output: Any) -> Counts:
         copies = target.holding(tensor.clone() for tensor in target.contents)
-        return self._counts_of(output, beside(output, copies))
+        return self._counts_of(output, on_device_of(output, copies))
 
     def _counts_of(self, output: Any, target: Any) -> Counts:
         with left_as_found(self._loss_fn):
@@ -97,12 +97,15 @@ class Foresight:
 
     @cached_property
     def _counts_twice(self) -> Counts:
+        """What the loss counts if every row of this micro-batch is there twice."""
         found = sequences_in(self._arguments, self._rows)
         lists = {id(it) for _, it in found if type(it) is list or not tensors_in(it)}
 
         def twice(leaf: Any, _: str) -> Any:
             has_rows = isinstance(leaf, Tensor) and leaf.dim() and len(leaf) % self._rows == 0
-            return torch.cat([leaf, leaf]) if has_rows else leaf * 2 if id(leaf) in lists else leaf
+            if has_rows:
+                return torch.cat([leaf, leaf])
+            return leaf * 2 if id(leaf) in lists else leaf
 
         def count(_: Any) -> Counts:
             with suppress(RuntimeError, LookupError, ValueError):
@@ -110,11 +113,11 @@ class Foresight:
             return {}
 
         assert self._rehearse
-        return self._rehearse(0, count)  # as the other stages stand still while it is undone
+        return self._rehearse(0, count)  # only to hold the other stages still meanwhile
 
 
-def beside(output: Any, target: MicroBatch) -> Any:
-    """The target, on the output's device."""
+def on_device_of(output: Any, target: MicroBatch) -> Any:
+    """The target's value, moved to where the output is."""
     for tensor in tensors_in(output)[:1]:
         target = target.holding(each.to(tensor.device) for each in target.contents)
     return target.value
