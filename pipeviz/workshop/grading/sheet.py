@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
-# From best to worst. docs/teaching.md says what each means.
+# From best to worst. docs/grading.md says what each means.
 Status = Literal["right", "wrong", "open", "timeout", "error", "missing"]
 
 _LONGEST_NOTE, _LONGEST_CELL = 400, 30_000  # a spreadsheet's cell holds 32,767 characters
