@@ -7,7 +7,10 @@ import platform
 import click
 import torch
 
-GROUPS = ("engine", "cutting", "schedules", "search", "pictures", "memory", "frames", "jobs")
+GROUPS = (
+    *("engine", "shares", "cutting", "schedules", "search"),
+    *("pictures", "memory", "frames", "jobs"),
+)
 
 
 @click.command()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.functional import mse_loss
 
 import pipeviz as pv
-from benchmarks.bare import bare_1f1b
+from benchmarks.bare import bare_1f1b, with_empty_hooks
 from benchmarks.measuring import Figure, by_round, seconds, timings
 
 STAGES, CHUNKS = 2, 8
@@ -25,6 +25,7 @@ COMPARISONS = (
     ("`pipe(x)`", "torchgpipe", 1.0),
     ("recorded `step`", "`step`", 1.08),
     ("recorded `pipe(x)`", "`pipe(x)`", 1.08),
+    ("an empty hook on each node", "two bare threads", None),
 )
 
 
@@ -39,6 +40,7 @@ def transformer() -> tuple[nn.Sequential, Tensor]:
 
 
 MODELS = {"MLP": partial(mlp, 8, 512, 1024), "transformer": transformer}
+toy = partial(mlp, 4, 16, 32)
 
 
 def cut(kind: type, model: nn.Sequential, mode: str) -> nn.Module:
@@ -81,7 +83,9 @@ def against_peers(name: str, mode: str) -> Iterator[Figure]:
         "the unsplit model": partial(by_backward, model, x),
     }
     if mode == "never":
-        contenders["two bare threads"] = partial(bare_1f1b, copy.deepcopy(model), x, CHUNKS)
+        bare = partial(bare_1f1b, copy.deepcopy(model), x, CHUNKS)
+        contenders["two bare threads"] = bare
+        contenders["an empty hook on each node"] = partial(bare, with_empty_hooks)
     times = dict(zip(contenders, timings(*contenders.values(), rounds=40), strict=True))
     for work, against, goal in COMPARISONS:
         if against in times:
@@ -107,7 +111,7 @@ def measure() -> Iterator[Figure]:
     for name, mode in product(MODELS, MODES):
         yield from against_peers(name, mode)
 
-    model, x = mlp(4, 16, 32)
+    model, x = toy()
     for mode in MODES:
         pipes = (cut(kind, model, mode) for kind in (pv.GPipe, torchgpipe.GPipe))
         called, peer = timings(*(partial(by_backward, pipe, x) for pipe in pipes), rounds=200)
