@@ -26,11 +26,13 @@ MAX_CELLS = 4 * MAX_ACTIONS
 MAX_TITLE_CELLS = 50_000
 
 _DIALECTS: dict[str, dict[Kind, str]] = {"current": {}, "old": {"B": "BW", "I": "B"}}
+# A kind's letter between two digits: enough to count the actions before reading them.
 _ROUGH_ACTION = re.compile(rb"[FBIWfbiw](?<=[0-9].)[Ww]?[0-9]")
+# "2", "rank 2" or "GPU 2: 0F0": its number, and what follows a colon.
 _LABEL = re.compile(
     r"(?:(?:PP[ _]?)?RANK|R|GPU|DEVICE|WORKER|STAGE|PP?)?[ _#:-]*([0-9]{1,6})\s*(?::\s*(.*))?"
 )
-# "1F1B" and "4x8" are not meant as actions.
+# Perhaps an action with a typing error, as "0X0". But "1F1B" and "4x8" are not meant as actions.
 _LIKE_AN_ACTION = re.compile(r"\b[0-9]+(?!x)[A-Za-z_]+[0-9](?![Bb]\b)")
 
 
@@ -65,22 +67,22 @@ def write_rows(
     """Write what PyTorch loads: its "compute_only" format, or "compute_comms" if asked."""
     if dialect not in _DIALECTS:
         raise ValueError(f"dialect must be 'current' or 'old', not {dialect!r}")
-    openers = {first for first, _ in pairs}
+    first_halves = {first for first, _ in pairs}
 
     def cells(row: Iterable[Action | str]) -> Iterator[str]:
-        opened = None
+        first_half = None
         for item in row:
             if isinstance(item, str):
                 # A send between the two halves of a pair makes them two cells.
-                yield from filter(None, (opened, item))
-                opened = None
+                yield from filter(None, (first_half, item))
+                first_half = None
                 continue
             text = f"{item.stage}{_DIALECTS[dialect].get(item.kind, item.kind)}{item.microbatch}"
-            if opened:
-                yield f"({opened};{text})OVERLAP_F_B"
-                opened = None
-            elif item in openers:
-                opened = text
+            if first_half:
+                yield f"({first_half};{text})OVERLAP_F_B"
+                first_half = None
+            elif item in first_halves:
+                first_half = text
             else:
                 yield text
 

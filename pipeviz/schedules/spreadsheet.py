@@ -14,7 +14,7 @@ from pipeviz.schedules.spelling import Cell
 
 _DELIMITERS = ",;\t|"
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
+_BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
     (codecs.BOM_UTF16_LE, "utf-16"),
@@ -24,12 +24,16 @@ _INVISIBLE = re.compile("[\ufeff\u200b-\u200f\u2060\x1a]")
 _QUOTES = "\"'‘’“”"
 _SAMPLE = 2**20  # characters from which the delimiter is told
 
+# The brackets of a pair, as in "(0F1;3B0)", and a character to stand in for its semicolon.
 _BRACKETS = re.compile(r"\( *([\dFBIW]\w{1,20}) *[;,\t|] *([\dFBIW]\w{1,20}) *\)")
 _HIDDEN = "\ue000"
 # Titles may contain any punctuation, so only a delimiter that follows an action counts.
 _AFTER_ACTION = re.compile(rf"(?:[A-Za-z] ?\d+|_[Bb])[ {_QUOTES}]*([{_DELIMITERS}])")
+# A first line such as "sep=;".
 _EXCEL_HINT = re.compile(r'"?sep=(.)"?[,;\t]*$', re.IGNORECASE | re.MULTILINE)
+# Markdown's fences, and "#" to the end of its line. "rank #2" is no comment.
 _COMMENT = re.compile(r"^```.*|(?:^|(?<=[ \t]))#(?!\d).*", re.MULTILINE)
+# The "]," between two printed lists.
 _NEXT_LIST = re.compile(r"\] *,(?= *(?:\d+ *: *)?\[)")
 _LIST_BRACKETS = re.compile(r"[][{}]")
 _WORD_AND_NUMBER = re.compile(r"^([A-Za-z]+) +(?=\d+\b)")
@@ -76,7 +80,7 @@ def _with_pairs_whole(text: str) -> str:
 def _decode(data: bytes) -> str:
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
         raise ValueError("this is a workbook or an archive; save the sheet as CSV")
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
     if encoding is None and b"\0" in data[:2]:
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
     try:

@@ -10,11 +10,13 @@ from typing import Any
 from pipeviz.schedules.spelling import Cell, Row, Sheet, looks_like_action, quoted
 
 _RANK = r"(?:rank|stage|device|gpu|worker|p)\s*([0-9]+)\]?\s*:?"
+# What may stand before a row: "rank 0:", "[rank0]:" or "{0:".
 _LABEL = re.compile(rf"\s*[{{\[]?\s*(?:{_RANK}|([0-9]+)\s*:)", re.I)
+# A pair in its brackets, or else a word between spaces and punctuation.
 _CELL = re.compile(r"\([^()]*\)\w*|[^\s,|\[\]{}'\"]+")
 _FILLER = re.compile(r"[-_.·…>→]*")  # what people put between cells, or where a rank is idle
 _END_OF_LIST = re.compile(r"\](?!:)\s*,?")  # "[rank0]:" is a label
-_COLUMN = re.compile(r"Rank [0-9]+")
+_COLUMN = re.compile(r"Rank [0-9]+")  # a heading of PyTorch's table of steps
 
 
 class _TypedCell(Cell):

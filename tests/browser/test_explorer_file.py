@@ -14,8 +14,7 @@ import pipeviz as pv
 from pipeviz.trace.explanations import explain_plumbing
 from pipeviz.views.drawing.theme import THEMES
 from tests.browser.explorer import Driver
-from tests.trace.helpers import measured
-from tests.trace.test_explanations import gap_words, task_words
+from tests.trace.helpers import gap_words, measured, task_words
 from tests.views import recordings
 
 NASTY = '</script><b>$x$ "{other}" \\ <img src=x>'

@@ -1,4 +1,5 @@
 import re
+from math import ceil
 from types import SimpleNamespace
 
 import pytest
@@ -214,3 +215,17 @@ def test_a_schedule_that_does_not_fit_the_model():
         schedule_for(pv.Schedule.named("gpipe", 2, 4), 3, 4)
     with pytest.raises(TypeError, match=r"pv\.Schedule"):
         schedule_for([["0F0", "0B0"]], 1, 1)
+
+
+@pytest.mark.parametrize("p", [2, 3, 4, 5, 6, 7, 9])
+def test_v_half_and_v_min_hold_a_half_and_a_third_of_1f1b(p):
+    for name, peak in [("v_half", 2 * ceil((p + 1) / 2)), ("v_min", 2 * ceil((p + 2) / 3))]:
+        summary = pv.simulate(pv.Schedule.named(name, p, 2 * p)).summary()
+        assert max(summary.peak_in_flight) == peak
+
+
+@pytest.mark.parametrize("name", ["v_half", "v_min"])
+@pytest.mark.parametrize("p", [1, 3, 4, 6])
+def test_in_a_v_one_more_microbatch_adds_its_work_and_no_idle_time(name, p):
+    few, more = (pv.simulate(pv.Schedule.named(name, p, m)).summary() for m in (3 * p, 3 * p + 1))
+    assert more.makespan - few.makespan == 6

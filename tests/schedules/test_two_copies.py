@@ -6,7 +6,7 @@ from hypothesis import given, settings
 import pipeviz as pv
 from pipeviz.trace.memory import memory_curves
 from tests.schedules.helpers import legal_schedules
-from tests.trace.test_explanations import gap_words, task_words
+from tests.trace.helpers import gap_words, task_words
 
 MIRRORED = ["0F0 1F1 1B1 0B0", "0F1 1F0 1B0 0B1"]
 

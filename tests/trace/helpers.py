@@ -1,8 +1,10 @@
-"""Small runs written by hand, for the cases that a simulation cannot make."""
+"""Small runs written by hand, for the cases that a simulation cannot make; and their words."""
 
 from pipeviz.schedules.kinds import KINDS
 from pipeviz.schedules.spelling import parse_action
 from pipeviz.trace.events import Event
+from pipeviz.trace.explanations import TaskExplainer, explain_gap
+from pipeviz.trace.explanations.sentences import rank_names
 from pipeviz.trace.run import Holding, Moment, Run, Stage
 from pipeviz.trace.trace import Trace
 
@@ -33,3 +35,28 @@ def holding(kind, stage, storage, size, since=None, until=None):
 
 def spans(trace, axis="clock"):
     return [(str(task.action), task.start, task.end) for task in trace.tasks(axis)]
+
+
+def task_words(trace, axis="clock"):
+    """For each action: its headline, its reason and what it waited for."""
+    tasks, summary = trace.tasks(axis), trace.summary(axis)
+    explainer = TaskExplainer(trace.run, axis, tasks, summary.gaps)
+    return {
+        str(task.action): [
+            sentence.text(summary.axis.unit)
+            for sentence in (*explainer.explain(at), explainer.wait(at))
+        ]
+        for at, task in enumerate(tasks)
+    }
+
+
+def gap_words(trace, axis="clock"):
+    """For the task after each gap, or its rank if there is none: a headline and a reason."""
+    summary, names = trace.summary(axis), rank_names(trace.run)
+    return {
+        str(gap.next.action) if gap.next else gap.rank: [
+            sentence.text(summary.axis.unit)
+            for sentence in explain_gap(trace.run, gap, names[gap.rank])
+        ]
+        for gap in summary.gaps
+    }

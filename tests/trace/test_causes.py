@@ -8,8 +8,7 @@ import pipeviz as pv
 from pipeviz.schedules.actions import Action
 from pipeviz.trace.analysis import links_of
 from pipeviz.trace.run import Failure
-from tests.trace.helpers import measured
-from tests.trace.test_explanations import gap_words
+from tests.trace.helpers import gap_words, measured
 
 
 def first_causes(trace, axis="clock"):

@@ -11,42 +11,15 @@ from pipeviz.trace.axes import AXES
 from pipeviz.trace.events import Event, EventKind
 from pipeviz.trace.explanations import (
     TaskExplainer,
-    explain_gap,
     explain_plumbing,
     explain_run,
     portal_status,
 )
-from pipeviz.trace.explanations.sentences import rank_names
 from pipeviz.trace.run import Run
 from pipeviz.workshop.models import unet, unet_batch
 from tests.schedules.helpers import legal_schedules
-from tests.trace.helpers import measured
+from tests.trace.helpers import gap_words, measured, task_words
 from tests.views import recordings
-
-
-def task_words(trace, axis="clock"):
-    """For each action: its headline, its reason and what it waited for."""
-    tasks, summary = trace.tasks(axis), trace.summary(axis)
-    explainer = TaskExplainer(trace.run, axis, tasks, summary.gaps)
-    return {
-        str(task.action): [
-            sentence.text(summary.axis.unit)
-            for sentence in (*explainer.explain(at), explainer.wait(at))
-        ]
-        for at, task in enumerate(tasks)
-    }
-
-
-def gap_words(trace, axis="clock"):
-    """For the task after each gap, or its rank if there is none: a headline and a reason."""
-    summary, names = trace.summary(axis), rank_names(trace.run)
-    return {
-        str(gap.next.action) if gap.next else gap.rank: [
-            sentence.text(summary.axis.unit)
-            for sentence in explain_gap(trace.run, gap, names[gap.rank])
-        ]
-        for gap in summary.gaps
-    }
 
 
 def plumbing_words(trace, kind, phase, **where):

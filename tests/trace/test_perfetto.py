@@ -7,7 +7,8 @@ import pytest
 import pipeviz as pv
 from pipeviz.schedules.actions import Action
 from pipeviz.trace.events import task_event
-from pipeviz.trace.run import Holding, Moment, Run, Stage
+from pipeviz.trace.run import Run, Stage
+from tests.trace.helpers import holding, measured
 
 
 @pytest.fixture
@@ -24,11 +25,6 @@ def export(tmp_path):
 
 def track(record):
     return record["pid"], record["tid"]
-
-
-def measured(*spans, **fields):
-    events = tuple(task_event(*span) for span in spans)
-    return pv.Trace([Run("autograd", "gpipe", (Stage(0),), 2, events=events, **fields)])
 
 
 def test_each_rank_has_a_named_track_with_its_row(export):
@@ -68,21 +64,16 @@ def test_counters_show_micro_batches_in_flight_where_bytes_are_unknown(export):
 
 
 def test_counters_show_bytes_where_they_were_recorded(export):
-    forward, backward = Action(0, "F", 0), Action(0, "B", 0)
-    held = Holding(
-        "activations", 0, 0, 1, 640, "x", Moment(forward, "end"), Moment(backward, "end")
-    )
-    records = export(measured((forward, 0, 0.001), (backward, 0.002, 0.004), holdings=(held,)))
+    held = holding("activations", 0, 1, 640, "0F0 end", "0B0 end")
+    records = export(measured(("0F0", 0, 0.001), ("0B0", 0.002, 0.004), holdings=(held,)))
     steps = [(record["ts"], record["args"]["activations"]) for record in records["C"]]
     assert steps == [(0, 0), (1000, 640), (4000, 0)]
 
 
 def test_tasks_that_overlap_never_share_a_track(export):
     trace = measured(
-        (Action(0, "F", 0), 0, 0.0010004),
-        (Action(0, "F", 1), 0.0010004, 0.002),
-        (Action(0, "B", 1), 0.002, 0.005),
-        (Action(0, "B", 0), 0.004, 0.006),
+        *[("0F0", 0, 0.0010004), ("0F1", 0.0010004, 0.002)],
+        *[("0B1", 0.002, 0.005), ("0B0", 0.004, 0.006)],
     )
     tracks = defaultdict(list)
     for record in export(trace)["X"]:

@@ -1,10 +1,7 @@
 """Files shaped like the profiler's, with known times. tests/distributed reads real ones."""
 
 import copy
-import gzip
 import json
-import subprocess
-import sys
 
 import pytest
 from hypothesis import given, settings
@@ -131,18 +128,6 @@ def test_on_a_gpu_a_task_is_the_kernels_that_it_launched(load):
 def test_one_pipeline_of_a_larger_job_loads(load):
     job = {"world_size": 4, "pg_config": [{"ranks": [0, 1, 2, 3]}, {"ranks": [1, 3]}]}
     assert times(load(profile(1, FIRST, **job), profile(3, SECOND, **job))) == TRUTH
-
-
-def test_gzipped_files_load_without_torch(tmp_path):
-    for rank, spans in enumerate((FIRST, SECOND)):
-        packed = gzip.compress(json.dumps(profile(rank, spans)).encode())
-        (tmp_path / f"{rank}.json.gz").write_bytes(packed)
-    code = (
-        "import sys, pipeviz as pv; trace = pv.load('0.json.gz', '1.json.gz');"
-        "trace.to_perfetto('out.json'); print(len(trace.events), 'torch' in sys.modules)"
-    )
-    printed = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True)
-    assert printed.split() == ["4", "False"]
 
 
 GPIPE_HEAD = [span("Forward 0", 0, 10), span("c10d::send", 8, 9)]

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import pipeviz as pv
 from pipeviz.trace.memory import memory_curves
 from tests.schedules.helpers import legal_schedules
-from tests.trace.test_explanations import gap_words, task_words
+from tests.trace.helpers import gap_words, task_words
 
 
 def trained(name="1f1b", update="flush", p=4, m=8, steps=3, checkpoint="never", **costs):

@@ -21,15 +21,12 @@ def test_it_trains_and_names_every_file_that_it_writes(tmp_path, capsys):
     assert trace.run.stages[0].glue[0].type == "UNet"
 
 
-def test_without_graphviz_it_says_what_it_left_out(tmp_path, capsys, monkeypatch):
+def test_it_works_without_graphviz_and_off_the_path(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr("pipeviz.views.graph.layout_process._commands", list)
     run_demo(tmp_path)
-    assert re.search("Left out operators.svg: .*Graphviz", capsys.readouterr().out)
+    output = capsys.readouterr().out
+    assert re.search("Left out operators.svg: .*Graphviz", output)
     assert not (tmp_path / "operators.svg").exists()
     assert (tmp_path / "explorer.html").exists() and (tmp_path / "plumbing.svg").exists()
-
-
-def test_the_next_command_works_where_pipeviz_is_not_on_the_path(tmp_path, capsys, monkeypatch):
-    monkeypatch.setenv("PATH", str(tmp_path))
-    run_demo(tmp_path)
-    assert capsys.readouterr().out.endswith(f'"{sys.executable}" -m pipeviz workshop\n')
+    assert output.endswith(f'"{sys.executable}" -m pipeviz workshop\n')

@@ -1,9 +1,11 @@
 import pytest
 import torch
+from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
 
 import pipeviz as pv
 from pipeviz.workshop import models
+from pipeviz.workshop.slow import Slow
 
 TASKS = {
     "mlp": (lambda: models.mlp(3), models.mlp_batch, mse_loss),
@@ -49,3 +51,19 @@ def test_the_gpt_sees_neither_the_future_nor_masked_tokens():
 
 def test_even_balance():
     assert models.even_balance(range(10), 4) == [3, 3, 2, 2]
+
+
+@pytest.mark.parametrize("schedule", [None, "1f1b"])
+def test_all_of_a_slow_layers_sleep_lies_inside_the_measured_tasks(schedule):
+    model, x = nn.Sequential(Slow(10), Slow(10)), torch.ones(2, 1)
+    pipe = pv.GPipe(model, [1, 1], devices="cpu", chunks=2, checkpoint="never")
+    with pv.record() as trace:
+        if schedule:
+            pipe.step(x, x, mse_loss, schedule)
+        else:
+            mse_loss(pipe(x), x).backward()
+
+    tasks = trace.tasks("measured")
+    at_least = {"F": 0.009, "B": 0.019}
+    assert len(tasks) == 8
+    assert [task for task in tasks if task.end - task.start < at_least[task.action.kind]] == []

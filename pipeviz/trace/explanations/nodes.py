@@ -166,7 +166,8 @@ class NodeExplainer:
         return " ".join(sentences)
 
     def _why_next(self, node: int, step: int) -> str:
-        nodes, (_, others, count) = self._graph.nodes, self._choices[step]
+        nodes, choice = self._graph.nodes, self._choices[step]
+        others, count = choice.others, choice.other_count
         if not others:
             return "No other node was ready."
         names = self._names(others) if count <= _MAX_NAMES else f"{count} other nodes"

@@ -22,6 +22,7 @@ _TEXT = re.compile(
     rf'(?:"(?:[^"\\]|\\.)*+"{_ENDS_A_VALUE}|"(.{{0,4000}}?)"{_ENDS_A_VALUE})',
     re.S,
 )
+# An escape that JSON allows, or else a bare backslash.
 _BACKSLASH = re.compile(r'(\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})|\\')
 
 

@@ -127,8 +127,9 @@ def _runs(profiles: list[Profile]) -> list[Run]:
         evaluating = all(profile.has_operators for profile in profiles) and not any(
             work.ran_autograd for step in steps for work in step
         )
+        phases = ("forward",) if evaluating else ("forward", "recompute", "backward")
         rows = [
-            [event(rank, work) for work in step if work.kind == "F" or not evaluating]
+            [event(rank, work) for work in step if KINDS[work.kind].phase in phases]
             for rank, step in enumerate(steps)
         ]
         actions = [[event.action for event in row if event.action] for row in rows]

@@ -7,9 +7,10 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from pipeviz.schedules.kinds import Kind
+from pipeviz.schedules.kinds import KINDS, Kind
 from pipeviz.trace.profiles.chrome import Document, Id, Kernels, Span
 
+# The number in names such as "pp2", "PP rank 2" and "stage [2]".
 _NUMBER = r"[ _-]?(?:rank)?\D{0,2}(\d{1,9})"
 _PIPELINE_RANK = re.compile(rf"\b(?:pp|pipeline|stage){_NUMBER}", re.I)
 _TENSOR_RANK = re.compile(rf"\btp{_NUMBER}", re.I)
@@ -23,6 +24,11 @@ class TaskSpan(NamedTuple):
 
     span: Span
     kind: Kind
+
+    @property
+    def is_forward(self) -> bool:
+        """Whether it is a forward, and not part of a backward pass."""
+        return KINDS[self.kind].phase == "forward"
 
 
 @dataclass(eq=False)
@@ -50,13 +56,14 @@ def group_into_lanes(
     """Each device of a file that ran some of these tasks. `spans` has the GPU's too."""
     labels = _labels(document)
     # Backward may have a thread of its own. Threads are ranks only if several run forwards.
-    threads = Counter(pid for pid, _ in {(s.pid, s.tid) for s, kind in tasks if kind == "F"})
+    run_forwards = {(task.span.pid, task.span.tid) for task in tasks if task.is_forward}
+    threads = Counter(pid for pid, _ in run_forwards)
     lanes: dict[Any, Lane] = {}
     for task in tasks:
         pid, tid = task.span.pid, task.span.tid
         thread = labels.get(f"{pid} {tid}", str(tid))
         named = [it[0] for each in (_PIPELINE_RANK, _TENSOR_RANK) if (it := each.search(thread))]
-        key = (pid, *named) if named else (pid, tid) if threads[pid] > 1 else pid
+        key = (pid, *named) if named else (pid, tid if threads[pid] > 1 else None)
         if key not in lanes:
             kernels = Kernels(spans, pid if len(threads) > 1 else None)
             lanes[key] = Lane(document, f"{thread}, {labels.get(str(pid), '')}", pid, kernels)

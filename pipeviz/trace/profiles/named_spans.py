@@ -98,7 +98,7 @@ def read_lanes(lanes: list[Lane], replica: int) -> list[Profile]:
         notes.append(f"Left out: {counted(left_out, 'span')} outside any whole step.")
     if len(lanes) == 1:
         notes.append("The file shows one rank. If the pipeline had more, load them together.")
-    if all(KINDS[kind].phase == "forward" for _, kind in lanes[0].tasks):
+    if all(task.is_forward for task in lanes[0].tasks):
         notes.append("No span is a backward, so its time shows as idle.")
     return [
         Profile(
@@ -122,8 +122,9 @@ def _work(lane: Lane, tasks: Sequence[TaskSpan], rank: int, ranks: int) -> list[
     for (span, kind), number in zip(tasks, given, strict=True):
         stage = _argument(span, ("stage", "stage_id"))
         stage = (_argument(span, _CHUNK) or 0) * ranks + rank if stage is None else stage
-        # A recompute belongs to the backward that follows it.
-        in_order = counts[stage, "B"] + counts[stage, "I"] if kind == "R" else counts[stage, kind]
+        in_order = counts[stage, kind]
+        if KINDS[kind].phase == "recompute":  # it belongs to the backward that follows it
+            in_order = counts[stage, "B"] + counts[stage, "I"]
         counts[stage, kind] += 1
         microbatch = in_order if number is None else number - first
         work.append(Work(stage, kind, microbatch, *lane.kernels.timed(span.ts, span.end)))
@@ -141,9 +142,9 @@ def _microbatch_numbers(tasks: Sequence[TaskSpan]) -> list[int | None]:
     given = [_argument(span, _MICROBATCH) for span, _ in tasks]
     named = [it and int(it[0]) for it in (_LAST_NUMBER.search(span.name) for span, _ in tasks)]
     distinct = {(kind, number) for (_, kind), number in zip(tasks, named, strict=True)}
-    forwards = {number for kind, number in distinct if kind == "F"}
-    serves = len(distinct) == len(tasks) and set(named) == forwards and None not in named
-    return named if serves and set(given) == {None} else given
+    forwards = {number for task, number in zip(tasks, named, strict=True) if task.is_forward}
+    names_tell = len(distinct) == len(tasks) and set(named) == forwards and None not in named
+    return named if names_tell and set(given) == {None} else given
 
 
 def _argument(span: Span, names: Iterable[str]) -> int | None:

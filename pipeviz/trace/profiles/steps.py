@@ -91,7 +91,7 @@ def _microbatches(step: Step) -> int:
 
 
 def _forwards(tasks: Sequence[TaskSpan]) -> int:
-    return sum(KINDS[kind].takes_memory for _, kind in tasks)
+    return sum(task.is_forward for task in tasks)
 
 
 def _size(steps: dict[int, Step]) -> tuple[int, int]:

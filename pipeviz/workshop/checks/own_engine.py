@@ -130,7 +130,8 @@ def own_recompute(recompute: Function) -> Verdict:
             "so the next step would draw old masks again. Put them right afterwards."
         )
     wanted = {Action(j, "R", i) for j in range(_STAGES) for i in range(_CHUNKS - 1)}
-    if len(trace.passes) > 1 or wanted != {t.action for t in trace.tasks() if t.action.kind == "R"}:
+    marked = {action for action in trace.run.actions if action.rule.phase == "recompute"}
+    if len(trace.passes) > 1 or marked != wanted:
         raise Mistake(
             'The gradients are right, but the second run is not marked as the `"R"` of its stage '
             "and micro-batch. `pv.task` takes the stage first."

@@ -57,7 +57,7 @@ def warm_up(row: Row) -> Verdict:
 
 def _warm_up_fault(schedule: pv.Schedule, peaks: Sequence[int]) -> str:
     for rank, (row, peak) in enumerate(zip(schedule.rows, peaks, strict=True)):
-        forwards = len(list(takewhile(lambda action: action.kind == "F", row)))
+        forwards = len(list(takewhile(lambda action: action.rule.phase == "forward", row)))
         if forwards < peak:
             return f"Rank {rank}'s warm-up is too short: it waits idle for its first gradient."
         if forwards == peak + 1:
