@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from math import inf
 from statistics import median
 from typing import TYPE_CHECKING
 
 from pipeviz.schedules.checks import positive
-from pipeviz.trace.axes import Replay, tasks_on
+from pipeviz.trace.analysis import find_waits
+from pipeviz.trace.axes import tasks_on
 from pipeviz.trace.costs import Costs, for_microbatches, for_stages, stages_given
 from pipeviz.trace.run import Run
 
@@ -29,7 +29,8 @@ def costs_of(trace: "Trace", stages: int | None, microbatches: int | None) -> Co
     if stages is not None:
         costs = for_stages(costs, len(last.stages), positive("stages", stages))
     if microbatches is not None:
-        costs = for_microbatches(costs, last.microbatches, positive("microbatches", microbatches))
+        new = positive("microbatches", microbatches)
+        costs = for_microbatches(costs, last.microbatches_per_step, new)
     return costs
 
 
@@ -77,24 +78,24 @@ def _typical_transfer(runs: Sequence[Run]) -> float:
     last = runs[-1]
     if not last.across_processes and len({stage.device for stage in last.stages}) == 1:
         return 0  # no tensor had to move
-    after_input, otherwise = delays(Replay(run, tasks_on(run, "projected")) for run in runs)
+    after_input, otherwise = delays(runs)
     return max(0, median(after_input) - max(0, median(otherwise)))
 
 
-def delays(passes: Iterable[Replay]) -> tuple[list[float], list[float]]:
-    """How late each task started: those that waited for another rank's input, and the others."""
+def delays(runs: Iterable[Run]) -> tuple[list[float], list[float]]:
+    """How late tasks started: after an input from another rank, and after their own rank's task."""
     after_input, otherwise = [], []
-    for step in passes:
-        events = [task.event for task in step.tasks]
-        for rank, row in enumerate(step.rows):
-            free = -inf
-            for at in row:
-                sent = [events[n].end for n in step.needs[at] if step.tasks[n].rank != rank]
-                if sent and max(sent) >= free:
-                    after_input.append(events[at].start - max(sent))
-                elif at != row[0]:
-                    otherwise.append(events[at].start - free)
-                free = events[at].end
+    for run in runs:
+        tasks = tasks_on(run, "measured")
+        gaps = {id(gap.next): gap for gap in find_waits(run, "measured", tasks).gaps}
+        for task in tasks:
+            gap = gaps.get(id(task))
+            if gap is None:
+                otherwise.append(0.0)
+            elif gap.cause == "input" and gap.waited_for:
+                after_input.append(gap.end - gap.waited_for.end)
+            elif gap.cause in ("overhead", "transfer"):
+                otherwise.append(gap.end - gap.start)
     return after_input or [0], otherwise or [0]
 
 

@@ -176,6 +176,20 @@ def test_costs_have_the_time_of_a_transfer_if_tensors_had_to_move():
     assert pv.Costs.from_trace(pv.Trace([replace(threads, stages=cards)])).transfer == 0.5
 
 
+def test_a_wait_for_the_next_clock_is_no_transfer():
+    """Stage 0 is slow, so stage 2 has its input long before the clock lets it start."""
+    starts = {(j, i): 9 * (i + j) for j in range(4) for i in range(12)}
+    forwards = [(f"{j}F{i}", at, at + (1 if j else 9)) for (j, i), at in starts.items()]
+    run = measured(*forwards, ("0B0", 200, 201), source="autograd").run
+    cards = tuple(replace(stage, device=f"cuda:{stage.rank}") for stage in run.stages)
+    assert pv.Costs.from_trace(pv.Trace([replace(run, stages=cards)])).transfer == 0
+
+
+def test_costs_of_several_steps_are_those_of_one_batch():
+    trace = pv.simulate(pv.Schedule.named("1f1b", P, M), steps=3)
+    assert pv.Costs.from_trace(trace, microbatches=2 * M).forward == 0.5
+
+
 def test_a_record_with_backwards_that_have_no_forward_is_diagnosed_without_changes():
     trace = measured(("0B0", 0, 2), ("0F1", 2, 3), source="marked")
     assert "No other cut or schedule was tried" in str(trace.diagnose())

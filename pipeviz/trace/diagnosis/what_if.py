@@ -145,6 +145,6 @@ def _transfer_and_pause(steps: Steps) -> tuple[float, float]:
     """The pause before every task, and what an input from another rank adds to it."""
     if steps.ranks_share_a_thread:
         return 0, 0
-    after_input, otherwise = delays(steps.passes)
+    after_input, otherwise = delays(each.run for each in steps.passes)
     pause = max(0, median(otherwise))
     return max(0, fmean(after_input) - pause), pause
