@@ -2,6 +2,6 @@
 
 from pipeviz.puzzles.files import find_puzzle
 from pipeviz.puzzles.ladder import LADDER
-from pipeviz.puzzles.puzzle import Judgement, Puzzle
+from pipeviz.puzzles.puzzle import Puzzle
 
-__all__ = ["LADDER", "Judgement", "Puzzle", "find_puzzle"]
+__all__ = ["LADDER", "Puzzle", "find_puzzle"]

@@ -24,13 +24,11 @@ _LARGEST = 128
 
 
 class Judgement(NamedTuple):
-    """How a schedule does at a puzzle. One of another shape has no makespan and no peak."""
+    """How a schedule does at a puzzle. Only one that keeps the rules has a makespan."""
 
-    legal: bool  # it keeps the puzzle's rules
-    solved: bool  # it is legal, and no slower than par
+    solved: bool  # it keeps the rules, and is no slower than par
     message: str
     makespan: float | None = None
-    peak_in_flight: int | None = None
 
 
 @dataclass(frozen=True)
@@ -118,7 +116,7 @@ class Puzzle:
     def judge(self, schedule: Schedule) -> Judgement:
         """Whether a schedule keeps the rules and reaches par, with a sentence that says why."""
         if fault := self._wrong_shape(schedule):
-            return Judgement(False, False, fault)
+            return Judgement(False, fault)
         summary = simulate(schedule, self.costs).summary()
         makespan, peak = summary.makespan, int(max(summary.peak_in_flight))
         halves = [each for row in schedule.rows for each in row if each.kind in KINDS["B"].halves]
@@ -128,11 +126,11 @@ class Puzzle:
             rank = summary.peak_in_flight.index(peak)
             fault = f"Rank {rank} has {peak} in flight, over the memory cap of {self.memory_cap}."
         if fault:
-            return Judgement(False, False, fault, makespan, peak)
+            return Judgement(False, fault)
         # Sums of the same costs in another order may differ in their last digits.
         solved = makespan <= self.par or isclose(makespan, self.par)
         took, par = (format_time(time, self.costs.unit) for time in (makespan, self.par))
-        return Judgement(True, solved, f"It takes {took}; par is {par}.", makespan, peak)
+        return Judgement(solved, f"It takes {took}; par is {par}.", makespan)
 
     def _wrong_shape(self, schedule: Schedule) -> str | None:
         def size(ranks: int, stages: int, microbatches: int) -> str:

@@ -140,16 +140,6 @@ class Schedule:
         owner = {s: rank for rank, row in enumerate(self._rows) for s, _, m in row if m == 0}
         return tuple(owner[stage] for stage in range(len(owner)))
 
-    def rank_of(self, action: Action) -> int:
-        """The rank that runs an action."""
-        if self.replicas == 1:
-            return self.rank_of_stage[action.stage]
-        return self._rank_of_copy[action.stage, action.microbatch]
-
-    @cached_property
-    def _rank_of_copy(self) -> dict[tuple[int, int], int]:
-        return {(s, m): rank for rank, row in enumerate(self._rows) for s, _, m in row}
-
     def __eq__(self, other: object) -> bool:
         return self._rows == other._rows if isinstance(other, Schedule) else NotImplemented
 

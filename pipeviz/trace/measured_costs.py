@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from pipeviz.schedules.checks import positive
 from pipeviz.trace.analysis import find_waits
 from pipeviz.trace.axes import tasks_on
-from pipeviz.trace.costs import Costs, for_microbatches, for_stages, stages_given
+from pipeviz.trace.costs import Costs, for_microbatches, for_stages, scaled, stages_given
 from pipeviz.trace.run import Run
 
 if TYPE_CHECKING:
@@ -44,22 +44,21 @@ def _measured(trace: "Trace") -> Costs:
     typical = _typical_times(alike)
     stages = range(len(last.stages))
     _check_enough_was_timed(typical.keys(), stages, alike)
-
-    def part_of_backward(kind: str) -> list[float]:
-        # A frozen stage has no backward task at all.
-        return [typical.get((at, kind), typical.get((at, "B"), 0) / 2) for at in stages]
-
     kinds = {kind for _, kind in typical}
+
+    def by_stage(kind: str, otherwise: Sequence[float]) -> list[float]:
+        return [typical.get((stage, kind), otherwise[stage]) for stage in stages]
+
+    nothing = [0] * len(stages)  # a frozen stage has no backward task at all
+    forward, half = by_stage("F", nothing), scaled(by_stage("B", nothing), by=0.5)
     return Costs(
-        forward=[typical[at, "F"] for at in stages],
-        backward_input=part_of_backward("I"),
-        backward_weight=part_of_backward("W"),
+        forward=forward,
+        backward_input=by_stage("I", half),
+        backward_weight=by_stage("W", half),
         transfer=_typical_transfer(alike),
-        recompute=[typical.get((at, "R"), typical[at, "F"]) for at in stages]
-        if "R" in kinds
-        else None,
+        recompute=by_stage("R", forward) if "R" in kinds else None,
         unit="seconds",
-        optimizer=[typical.get((at, "U"), 0) for at in stages] if "U" in kinds else 0,
+        optimizer=by_stage("U", nothing) if "U" in kinds else 0,
     )
 
 
@@ -94,7 +93,7 @@ def delays(runs: Iterable[Run]) -> tuple[list[float], list[float]]:
                 otherwise.append(0.0)
             elif gap.cause == "input" and gap.waited_for:
                 after_input.append(gap.end - gap.waited_for.end)
-            elif gap.cause in ("overhead", "transfer"):
+            elif gap.cause == "overhead":
                 otherwise.append(gap.end - gap.start)
     return after_input or [0], otherwise or [0]
 

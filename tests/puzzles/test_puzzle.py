@@ -26,7 +26,7 @@ named = pv.Schedule.named
 )
 def test_judging(puzzle, schedule, legal, solved, message):
     judgement = puzzle.judge(schedule)
-    assert (judgement.legal, judgement.solved) == (legal, solved)
+    assert (judgement.makespan is not None, judgement.solved) == (legal, solved)
     assert message in judgement.message
 
 

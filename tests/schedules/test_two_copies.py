@@ -119,7 +119,6 @@ def test_every_size_is_legal_or_names_sizes_that_are(name):
 def test_a_second_copy_must_be_asked_for():
     schedule = pv.Schedule(MIRRORED, replicas=2)
     assert (schedule.replicas, schedule.rank_of_stage) == (2, (0, 1))
-    assert [[schedule.rank_of(a) for a in row] for row in schedule.rows] == [[0] * 4, [1] * 4]
     with pytest.raises(ValueError, match=r"0F1 .* is misplaced.*replicas=2"):
         pv.Schedule(MIRRORED)
     with pytest.raises(ValueError, match=r"0F2 .* is misplaced: replicas=2 allows"):

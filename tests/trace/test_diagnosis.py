@@ -123,7 +123,7 @@ def test_memory_is_against_today():
 
 
 def test_a_simulation_is_diagnosed_in_its_own_unit():
-    costs = pv.Costs(forward=[1, 1, 4, 1])
+    costs = pv.Costs(forward=[1, 1, 4, 1], transfer=0.75)
     trace = pv.simulate(pv.Schedule.named("1f1b", P, M), costs, "always")
     diagnosis = trace.diagnose()
     assert (diagnosis.step_seconds, diagnosis.unit) == (trace.summary().makespan, "clocks")

@@ -87,14 +87,20 @@ class Setup:
         """What a rank holds during each of its tasks."""
         held = 0.0
         for action in row:
-            size = self.activations[action.stage]
+            size, rule = self.activations[action.stage], action.rule
             drops = is_checkpointed(self.checkpoint, action.microbatch, len(self.microbatches))
             dropped = size * (1 - self.checkpoint_share) if drops else 0
             # The first stage does all its backward in W, so no gradient waits there.
             waiting = size * self.waiting_share if action.stage > 0 else 0
-            held += {"F": size - dropped, "R": dropped, "I": waiting}.get(action.kind, 0)
+            if rule.takes_memory:
+                held += size - dropped
+            elif rule.phase == "recompute":
+                held += dropped
+            elif not rule.frees_memory:  # an I, whose gradients wait for its W
+                held += waiting
             yield held
-            held -= {"B": size, "W": size + waiting}.get(action.kind, 0)
+            if rule.frees_memory:
+                held -= size + waiting if rule.is_put_off else size
 
     def _rows(self) -> list[list[Action]]:
         return [with_recomputes(row, self.checkpoint, len(self.microbatches)) for row in self.rows]
@@ -143,8 +149,8 @@ def _microbatch_sizes(step: Pass) -> Amounts:
 
 def _transfer_and_pause(steps: Steps) -> tuple[float, float]:
     """The pause before every task, and what an input from another rank adds to it."""
-    if steps.ranks_share_a_thread:
-        return 0, 0
+    if steps.run.is_simulated or steps.ranks_share_a_thread:
+        return steps.run.costs.transfer, 0
     after_input, otherwise = delays(each.run for each in steps.passes)
     pause = max(0, median(otherwise))
     return max(0, fmean(after_input) - pause), pause

@@ -11,8 +11,7 @@ from pipeviz.trace.consistency import check_run
 from pipeviz.trace.events import Event
 from pipeviz.trace.graph import Edge, Graph
 from pipeviz.trace.marked.early import with_early_tasks_noted
-from pipeviz.trace.marked.placing import with_handoffs
-from pipeviz.trace.marked.stages import with_stages
+from pipeviz.trace.marked.placing import with_handoffs, with_stages
 from pipeviz.trace.ranks import align_clocks, in_order_of_start, shifted
 from pipeviz.trace.run import Run
 

@@ -1,4 +1,4 @@
-"""Puts the graph of another engine on the grid. Its shape is all that we know of it.
+"""Puts another engine's tasks and graph on the grid. We know only the graph's shape.
 
 [0F0] ─▶ Fork ─▶ Copy ─▶ [1F0]        The nodes in brackets were made inside a task. Those
           ┊                           between stay with the task before them, except that a
@@ -9,13 +9,38 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import count
 
 from pipeviz.trace.graph import Edge, Graph, Node, NodeKind, TensorInfo
-from pipeviz.trace.marked.stages import Cell
 from pipeviz.trace.ordering import topological
+from pipeviz.trace.run import Run, Stage
+
+Cell = tuple[int, int]  # a stage and a micro-batch
 
 # These pass data on like any operator, so only their names tell what they are.
 _BY_NAME: dict[str, NodeKind] = {"CopyBackward": "copy", "WaitBackward": "wait"}
+
+
+def with_stages(run: Run, ranks: Mapping[Cell, int], described: Mapping[int, Stage]) -> Run:
+    """The run with its size and its stages. Nobody declares them, so they follow from `ranks`."""
+    by_stage: dict[int, dict[int, int]] = defaultdict(dict)
+    for (stage, microbatch), rank in sorted(ranks.items()):
+        by_stage[stage][microbatch] = rank
+    microbatches = max(microbatch for _, microbatch in ranks) + 1
+    # A stage with no task ran in another process, if at all. It gets a lane that has no tasks.
+    used = set(ranks.values())
+    spare = next(rank for rank in count() if rank not in used)
+
+    def stage_at(number: int) -> Stage:
+        own = by_stage.get(number)
+        if not own:
+            return Stage(spare if number in used else number)
+        first, *others = dict.fromkeys(own.values())
+        each = tuple(own.get(i, first) for i in range(microbatches)) if others else ()
+        return replace(described.get(number, Stage(first)), rank=first, rank_by_microbatch=each)
+
+    stages = tuple(map(stage_at, range(max(by_stage) + 1)))
+    return replace(run, stages=stages, microbatches=microbatches)
 
 
 def placed(graph: Graph, made_in: Mapping[int, tuple[Cell, str | None]]) -> Graph:

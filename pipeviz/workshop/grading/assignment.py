@@ -92,5 +92,4 @@ def _judge(puzzle: Puzzle, name: str, content: bytes) -> Mark:
     judgement = puzzle.judge(schedule)
     if judgement.solved:
         return Mark("right", makespan=judgement.makespan)
-    makespan = judgement.makespan if judgement.legal else None
-    return Mark("wrong", f"{name}: {judgement.message}", makespan)
+    return Mark("wrong", f"{name}: {judgement.message}", judgement.makespan)

@@ -24,8 +24,7 @@ from pipeviz.schedules.kinds import Kind
 from pipeviz.trace.axes import with_clocks
 from pipeviz.trace.graph import Graph
 from pipeviz.trace.marked.early import with_early_tasks_noted
-from pipeviz.trace.marked.placing import placed, with_handoffs
-from pipeviz.trace.marked.stages import with_stages
+from pipeviz.trace.marked.placing import placed, with_handoffs, with_stages
 from pipeviz.trace.run import Failure, Run, Stage
 from pipeviz.trace.visits import with_failed_node
 
