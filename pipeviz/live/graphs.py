@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 from pipeviz.trace.trace import Trace
-from pipeviz.views import graph
 from pipeviz.views.drawing.picture import Picture
+from pipeviz.views.graph import GraphPicture
+from pipeviz.views.graph.subgraph import subgraph_of
+from pipeviz.views.labelling import Labelling
 
 
 def plot_graph(
@@ -36,13 +38,6 @@ def plot_graph(
             "params= names the leaves behind a tensor, but a trace has its names already: "
             "record it with pv.record(model=net)"
         )
-    return graph.plot_graph(
-        trace,
-        detail,
-        stage=stage,
-        microbatch=microbatch,
-        module=module,
-        theme=theme,
-        title=title,
-        number_from=number_from,
-    )
+    labelling = Labelling(title, number_from, [trace])
+    subgraph = subgraph_of(trace.run, stage, microbatch)
+    return GraphPicture(trace.run, detail, subgraph, module, theme, labelling)

@@ -14,13 +14,14 @@ from pipeviz.trace.wording import (
     run_subtitle,
 )
 from pipeviz.views.captions import axis_note, failure_note
+from pipeviz.views.charts import LABELS, RULER, ruler
 from pipeviz.views.drawing.lettering import shortened, text_width
 from pipeviz.views.drawing.page import MARGIN, Page
 from pipeviz.views.drawing.picture import Picture
 from pipeviz.views.drawing.shapes import Box, Drawing, Path, Text, TimeScale
 from pipeviz.views.labelling import Labelling
-from pipeviz.views.ruler import LABELS, RULER, ruler
 from pipeviz.views.timeline.lanes import FOLDED_NOTE, Lanes, kind_keys, lane_names, width_for
+from pipeviz.views.timeline.overlays import LaneFrame
 
 Table = list[list[str]]
 
@@ -131,7 +132,7 @@ def comparison_drawing(comparison: Comparison, width: float | None = None) -> Dr
         _add_entry(page, entry, TimeScale(0, end, LABELS, right, top, top)) for entry in entries
     ]
     keys = kind_keys({kind for lanes in drawn for kind in lanes.kinds})
-    keys += [key for lanes in drawn for key in lanes.legend()]
+    keys += [key for lanes in drawn for key in lanes.keys]
     scale = TimeScale(0, end, LABELS, right, top, page.y - 8)
     page.shapes[behind:behind] = ruler(scale, comparison.unit)
     for place, header in enumerate(headers, 1):
@@ -174,7 +175,7 @@ def _add_entry(page: Page, entry: Entry, scale: TimeScale) -> Lanes:
     label = shortened(entry.label, page.width / 3, 13, bold=True)
     x = MARGIN + text_width(label, 13, bold=True) + 10
     steps = f" × {counted(run.steps, 'step')}" if run.steps > 1 else ""
-    size = counted(run.microbatches // run.steps, "micro-batch") + steps
+    size = counted(run.microbatches_per_step, "micro-batch") + steps
     about = run_subtitle(run) if size in label else f"{size} · {run_subtitle(run)}"
     page.shapes += [
         Box(0, page.y + 2, page.width, 20, "background"),  # the grid stops for the name
@@ -183,9 +184,10 @@ def _add_entry(page: Page, entry: Entry, scale: TimeScale) -> Lanes:
     ]
     height, gap = (28, 2) if run.ranks <= 8 else (max(2, min(13, 320 / run.ranks)), 1)
     pitch = (1.5 if entry.transfer else 1) * height + gap  # sends need room between the lanes
-    tops = [page.y + 24 + rank * pitch for rank in range(run.ranks)]
-    lanes = Lanes(run, entry.tasks, scale, tops, height, plain=True, transfer=entry.transfer)
-    page.shapes += lane_names(run, tops, height, LABELS - 4) + lanes.shapes
+    tops = [page.y + 26 + rank * pitch for rank in range(run.ranks)]
+    frame = LaneFrame(scale, tops, height)
+    lanes = Lanes(run, entry.tasks, frame, plain=True, transfer=entry.transfer)
+    page.shapes += lane_names(run, frame) + lanes.shapes
     x = scale.x(summary.makespan) + 1
     page.shapes.append(Path(((x, tops[0]), (x, tops[-1] + height)), "ink", weight=1.5))
     for rank, top in enumerate(tops if height >= 12 else ()):

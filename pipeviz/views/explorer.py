@@ -19,7 +19,7 @@ from pipeviz.views.drawing.picture import Picture
 from pipeviz.views.labelling import Labelling
 from pipeviz.views.scene import pack_scene, shown_passes
 from pipeviz.views.slides import Slides
-from pipeviz.views.static_fallback import display_with_static_fallback
+from pipeviz.views.static_fallback import LiveView
 
 _SUFFIXES = (".html", ".gif", ".svg", ".png", ".pdf")
 
@@ -145,7 +145,7 @@ class Explorer(anywidget.AnyWidget):
         return slides.save(Path(folder), theme)
 
     def _ipython_display_(self, **_: Any) -> None:
-        display_with_static_fallback(self, still(self._pass, self.axis, self._labelling()))
+        LiveView(self, still(self._pass, self.axis, self._labelling())).show()
 
     def __repr__(self) -> str:
         return f"<Explorer: {run_title(self._pass.run)}>"

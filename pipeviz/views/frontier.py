@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from math import ceil, floor, log, log10
+from math import log
 
 from pipeviz.console import progress_bar
 from pipeviz.searching.frontier import Frontier, find_frontier
 from pipeviz.searching.setting import Setting
 from pipeviz.trace.costs import Costs
 from pipeviz.trace.wording import counted, format_time, time_scale
+from pipeviz.views.charts import ticks
 from pipeviz.views.drawing.geometry import diamond, disc
 from pipeviz.views.drawing.lettering import text_width
 from pipeviz.views.drawing.page import MARGIN, WIDTH, Key, Page, fill_key
@@ -58,10 +59,10 @@ def frontier_drawing(setting: Setting, frontier: Frontier) -> Drawing:
         f" × {counted(setting.microbatches, 'micro-batch')} · simulated · no checkpointing",
         f"fastest: {format_time(fastest.makespan, unit)}, within {setting.amount(fastest.cap)}",
     )
-    plane = _Plane(setting, frontier, top=page.y + 26)
-    page.shapes += [*plane.out_of_reach(), *plane.axes(), *plane.curve(), *plane.named()]
-    page.y = plane.bottom + 52
-    page.legend(_keys(plane.has_unproven))
+    plot = _Plot(setting, frontier, top=page.y + 26)
+    page.shapes += [plot.out_of_reach(), *plot.axes(), *plot.curve(), *plot.named()]
+    page.y = plot.bottom + 56
+    page.legend(_keys(plot.has_unproven))
     counts = "A micro-batch counts once for each stage that holds it."
     if setting.in_bytes:
         counts = "Memory leaves out the weights."
@@ -86,17 +87,7 @@ def _marker(x: float, y: float) -> Path:
     return diamond(x, y, 8, "backward", "background")
 
 
-def _ticks(low: float, high: float, most: int, whole: bool) -> list[tuple[float, str]]:
-    """Round numbers between two values, with their labels."""
-    least = max((high - low) / most, 1 if whole else 0)
-    power = 10.0 ** floor(log10(least))
-    step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least)
-    digits = max(0, -floor(log10(step) + 1e-9))
-    multiples = range(ceil(low / step), floor(high / step + 1e-9) + 1)
-    return [(n * step, f"{n * step:,.{digits}f}") for n in multiples]
-
-
-class _Plane:
+class _Plot:
     """The area between the axes, and all that is drawn on it."""
 
     def __init__(self, setting: Setting, frontier: Frontier, top: float) -> None:
@@ -107,9 +98,9 @@ class _Plane:
         self.low = max(0, lowest - 0.1 * (self.high - lowest))
         factor, self.time_unit = time_scale(self.high, setting.costs.unit)
         whole = setting.costs.unit == "clocks" and self.high - self.low >= 3
-        ticks = _ticks(self.low * factor, self.high * factor, 8, whole)
-        self.time_ticks = [(value / factor, label) for value, label in ticks]
-        self.left = MARGIN + 10 + max(text_width(label, 12) for _, label in ticks)
+        numbers = ticks(self.low * factor, self.high * factor, _HEIGHT, whole)
+        self.time_ticks = [(value / factor, label) for value, label in numbers]
+        self.left = MARGIN + 10 + max(text_width(label, 12) for _, label in numbers)
         self.right = WIDTH - MARGIN
         self.far = [point.cap for point in frontier.searched if point.cap > frontier.widest]
         self.break_at = self.right - _ROOM_FOR_LABELS - _SLOT * len(self.far)
@@ -126,12 +117,8 @@ class _Plane:
     def axes(self) -> Iterator[Shape]:
         """The grid, the numbers and names of both axes, and the line of no idle time."""
         left, right, bottom = self.left, self.right, self.bottom
-        yield Text(
-            MARGIN,
-            self.top - 18,
-            f"makespan, in {'seconds' if self.time_unit == 's' else self.time_unit}",
-            size=_LABEL,
-        )
+        unit = "seconds" if self.time_unit == "s" else self.time_unit
+        yield Text(MARGIN, self.top - 18, f"makespan, in {unit}", size=_LABEL)
         for time, label in self.time_ticks:
             _, y = self.at(0, time)
             yield Path(((left, y), (right, y)), "muted", weight=0.5, opacity=0.35)
@@ -141,10 +128,11 @@ class _Plane:
         if self.setting.in_bytes:
             power = min(int(log(widest, 1024)), 4)
             factor, name = 1024**power, ("bytes", "KiB", "MiB", "GiB", "TiB")[power]
-        ticks = [(n * factor, label) for n, label in _ticks(0, widest / factor, 17, factor == 1)]
-        ticks += [(cap, f"{round(cap / factor, 1):,g}") for cap in self.far]
+        numbers = ticks(0, widest / factor, self.break_at - left, whole=factor == 1)
+        marked = [(value * factor, label) for value, label in numbers]
+        marked += [(cap, f"{round(cap / factor, 1):,g}") for cap in self.far]
         yield Path(((left, self.top), (left, bottom), (right, bottom)), "muted")
-        for memory, label in ticks:
+        for memory, label in marked:
             x, _ = self.at(memory, 0)
             yield Path(((x, bottom), (x, bottom + 4)), "muted")
             yield Text(x, bottom + 15, label, "muted", anchor="middle")
@@ -152,21 +140,20 @@ class _Plane:
         yield Text((left + right) / 2, bottom + 36, title, size=_LABEL, anchor="middle")
         for slot in range(len(self.far)):
             x = self.break_at + _SLOT * (slot + 0.5)
-            for dx in (-3, 3):
-                yield Path(
-                    ((x + dx - 3, bottom + 6), (x + dx + 3, bottom - 6)), "muted", weight=1.3
-                )
+            for dx in (-3, 3):  # the sign for a break in an axis
+                slash = (x + dx - 3, bottom + 6), (x + dx + 3, bottom - 6)
+                yield Path(slash, "muted", weight=1.3)
 
         _, y = self.at(0, self.frontier.work)
         yield Path(((left, y), (right, y)), "muted", dash="dashed")
         yield Text(left + 8, y + 12, "the busiest rank’s work, with no idle time", "muted")
 
-    def out_of_reach(self) -> Iterator[Shape]:
+    def out_of_reach(self) -> Path:
         """The area below the lower bounds."""
         edge = [self.at(cap, bound) for cap, bound in self.frontier.bounds]
         edge = self._from_the_top([*edge, (self.right, self.at(0, self.frontier.floor)[1])])
         corners = [(self.right, self.bottom), (self.left, self.bottom), (self.left, self.top)]
-        yield Path((*corners, (edge[0][0], self.top), *edge), fill="grid")
+        return Path((*corners, (edge[0][0], self.top), *edge), fill="grid")
 
     def curve(self) -> Iterator[Shape]:
         """The searched schedules."""
@@ -197,7 +184,7 @@ class _Plane:
         yield from (_marker(x, y) for x, y in titles)
 
     def _from_the_top(self, line: Sequence[Point]) -> list[Point]:
-        """A falling line, without the part of it that lies above the plane."""
+        """A falling line, without the part of it that lies above the plot."""
         for number, ((x0, y0), (x1, y1)) in enumerate(pairwise(line), 1):
             if y0 < self.top <= y1:
                 return [(x0 + (x1 - x0) * (self.top - y0) / (y1 - y0), self.top), *line[number:]]

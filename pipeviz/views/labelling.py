@@ -24,7 +24,7 @@ _ONE = rf"\b{_NOUN}\s{_NUMBER}"
 _SEVERAL = rf"(?<!\d\s)\b{_NOUN}e?s\s{_NUMBER}(?:(?:,\s|–|\sand\s|\sto\s){_NUMBER})*"
 _ACTION = rf"(?<![\w.“])\d*[{''.join(KINDS)}]\d+(?![\w”]|\.\w)"
 _FORMS = re.compile(f"{_ONE}|{_SEVERAL}|{_ACTION}")
-_CONTEXT = 12  # characters around a form, by which it is known for part of a user's text
+_CONTEXT = 12  # characters on each side of a form, which show that it is part of a user's text
 _TITLE_LINE = 22
 
 
@@ -69,7 +69,7 @@ class Labelling:
 
         def shown(form: re.Match[str]) -> str:
             is_kept = any(start <= form.start() and form.end() <= end for start, end in kept)
-            return form[0] if is_kept else self._counted_on(form[0])
+            return form[0] if is_kept else self._shifted(form[0])
 
         return _FORMS.sub(shown, text)
 
@@ -90,20 +90,20 @@ class Labelling:
         for group in _paragraphs(shapes):
             texts = [shape for shape in group if isinstance(shape, Text)]
             # Lines are read together, as one may break between "stage" and its number.
-            whole = self._of(group[0], "\n".join(printable(text.text) for text in texts))
+            whole = self._text_of(group[0], "\n".join(printable(text.text) for text in texts))
             if texts and texts[0].stands_for == "index":
-                whole = self._counted_on(whole)
+                whole = self._shifted(whole)
             lines = zip(texts, whole.split("\n"), strict=False)
             for shape in [replace(text, text=line) for text, line in lines] or group:
-                yield replace(shape, tip=self._of(shape, shape.tip)) if shape.tip else shape
+                yield replace(shape, tip=self._text_of(shape, shape.tip)) if shape.tip else shape
 
-    def _of(self, shape: Shape, text: str) -> str:
+    def _text_of(self, shape: Shape, text: str) -> str:
         """A task's own label is never a user's name."""
         task = shape.ref and shape.ref.task
         is_label = task and text in (task, task.lstrip("0123456789"))
-        return self._counted_on(text) if is_label else self.text(text)
+        return self._shifted(text) if is_label else self.text(text)
 
-    def _counted_on(self, text: str) -> str:
+    def _shifted(self, text: str) -> str:
         return re.sub(r"\d+", lambda number: str(int(number[0]) + self.number_from), text)
 
 

@@ -17,16 +17,27 @@ Marks = dict[tuple[int | None, int | None, Phase], list[str]]
 
 MARK = 12  # the room that one mark takes
 
-_PORTALS = {"portal_blue": "blue portal", "portal_orange": "orange portal"}
-_BADGES = {
-    "changed_inputs": ("c", "changed its input in place, on a copy"),
-    "changed_original": ("i", "changed its input in place"),
-    "deferred": ("n", "BatchNorm statistics deferred"),
-    "kept": ("k", "kept some operators’ results"),
-    "carried": ("s", "a skip rides along in its copy"),
-    "release": ("r", "released a tensor"),
-    "early": ("!", "ran too soon"),
+_MEANINGS = {
+    "portal_blue": "blue portal",
+    "portal_orange": "orange portal",
+    "changed_inputs": "changed its input in place, on a copy",
+    "changed_original": "changed its input in place",
+    "deferred": "BatchNorm statistics deferred",
+    "kept": "kept some operators’ results",
+    "carried": "a skip rides along in its copy",
+    "release": "released a tensor",
+    "early": "ran too soon",
+    "failure": "failed here",
 }
+_LETTERS = {
+    "changed_inputs": "c",
+    "changed_original": "i",
+    "deferred": "n",
+    "kept": "k",
+    "carried": "s",
+    "release": "r",
+}
+PORTALS = ("portal_blue", "portal_orange")
 
 
 def marks_by_task(run: Run) -> Marks:
@@ -39,7 +50,7 @@ def marks_by_task(run: Run) -> Marks:
 
 
 def _marks_of(event: Event) -> Iterable[str]:
-    if event.kind in _PORTALS or event.kind == "release":
+    if event.kind in PORTALS or event.kind == "release":
         yield event.kind
     if event.details.get("changed_inputs"):
         yield "changed_inputs" if event.details.get("copied_inputs") else "changed_original"
@@ -47,7 +58,7 @@ def _marks_of(event: Event) -> Iterable[str]:
 
 
 def _in_order(names: set[str]) -> list[str]:
-    return [name for name in (*_PORTALS, *_BADGES) if name in names]
+    return [name for name in _MEANINGS if name in names]
 
 
 def by_end(names: Iterable[str], phase: Phase) -> tuple[list[str], list[str]]:
@@ -58,11 +69,6 @@ def by_end(names: Iterable[str], phase: Phase) -> tuple[list[str], list[str]]:
     comes_in = "portal_blue" if phase == "backward" else "portal_orange"
     names = list(names)
     return [name for name in names if name == comes_in], [n for n in names if n != comes_in]
-
-
-def is_badge(name: str) -> bool:
-    """Whether a mark is a letter in a circle; the others are portals."""
-    return name in _BADGES
 
 
 def mark(name: str, x: float, y: float, radius: float = 5.5) -> list[Shape]:
@@ -80,34 +86,23 @@ def mark(name: str, x: float, y: float, radius: float = 5.5) -> list[Shape]:
             Path(((x, y - 3.8), (x, y + 0.8)), "background", weight=1.8),
             disc(x, y + 3.4, 1.1, "background", "background", weight=0),
         ]
+    if name == "failure":
+        return [
+            disc(x, y, 7, "failure", "background"),
+            Path(((x - 2.6, y - 2.6), (x + 2.6, y + 2.6)), "background", weight=1.8),
+            Path(((x - 2.6, y + 2.6), (x + 2.6, y - 2.6)), "background", weight=1.8),
+        ]
     return [
         disc(x, y, radius, "background", "data", weight=0.8),
-        Text(x, y - 0.5, letter(name), size=8.5, anchor="middle", bold=True),
+        Text(x, y - 0.5, _LETTERS[name], size=8.5, anchor="middle", bold=True),
     ]
-
-
-def letter(name: str) -> str:
-    """The letter on a badge."""
-    return _BADGES[name][0]
 
 
 def meaning(name: str) -> str:
     """What a mark says, in a few words."""
-    return _PORTALS.get(name) or _BADGES[name][1]
+    return _MEANINGS[name]
 
 
 def mark_keys(names: Iterable[str]) -> list[Key]:
     """The legend's entries for these marks."""
     return [Key(mark(name, 0, 0), meaning(name)) for name in _in_order(set(names))]
-
-
-def failure_mark(x: float, y: float) -> list[Shape]:
-    """A cross on a red disc, around (x, y)."""
-    return [
-        disc(x, y, 7, "failure", "background"),
-        Path(((x - 2.6, y - 2.6), (x + 2.6, y + 2.6)), "background", weight=1.8),
-        Path(((x - 2.6, y + 2.6), (x + 2.6, y - 2.6)), "background", weight=1.8),
-    ]
-
-
-FAILURE_KEY = Key(failure_mark(0, 0), "failed here")

@@ -2,11 +2,14 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import groupby
+from math import isfinite
+from numbers import Real
 
-from pipeviz.trace.axes import check_axis
 from pipeviz.trace.explanations.sentences import moment
 from pipeviz.trace.memory import Curve, memory_curves
 from pipeviz.trace.run import Holding, Run
+from pipeviz.trace.saved_memory import SavedMemory
 from pipeviz.trace.trace import Trace
 from pipeviz.trace.versions import versions_kept
 from pipeviz.trace.wording import counted, format_bytes
@@ -19,17 +22,15 @@ from pipeviz.views.captions import (
     page_for,
     run_of,
 )
+from pipeviz.views.charts import LABELS, RULER, memory_areas, ruler, step_areas
 from pipeviz.views.drawing.geometry import disc
-from pipeviz.views.drawing.lettering import shortened, text_width
+from pipeviz.views.drawing.lettering import shortened, shortened_name, text_width
 from pipeviz.views.drawing.page import MARGIN, WIDTH, Key, fill_key
 from pipeviz.views.drawing.picture import Picture
 from pipeviz.views.drawing.shapes import Box, Drawing, Path, Shape, Text, TimeScale
-from pipeviz.views.graph.saved_chart import saved_drawing
 from pipeviz.views.labelling import Labelling
-from pipeviz.views.names import shortened_name
-from pipeviz.views.ruler import LABELS, RULER, ruler
-from pipeviz.views.steps import step_area, visible_steps
 from pipeviz.views.timeline.lanes import Lanes, lane_names
+from pipeviz.views.timeline.overlays import LaneFrame
 
 _NAMES = {
     "checkpoint_inputs": "checkpoint inputs",
@@ -55,7 +56,10 @@ def plot_memory(
     A trace without bytes, such as a plain simulation, shows micro-batches in flight instead. The
     scale ends at the peak, or at `up_to` if that is more, so that two pictures can share one.
     """
-    drawing = memory_drawing(trace, axis_for(run_of(trace, "plot_memory"), axis), up_to=up_to)
+    axis = axis_for(run_of(trace, "plot_memory"), axis)
+    if not (isinstance(up_to, Real) and isfinite(up_to)):
+        raise ValueError(f"up_to must be a number of bytes or of micro-batches, not {up_to!r}")
+    drawing = memory_drawing(trace, axis, up_to=up_to)
     return Picture(Labelling(title, number_from, [trace]).drawing(drawing), theme)
 
 
@@ -63,11 +67,9 @@ def memory_drawing(
     trace: Trace, axis: str = "clock", width: float = WIDTH, heading: bool = True, up_to: float = 0
 ) -> Drawing:
     """The memory picture's shapes: one panel per rank, all on one scale."""
-    run = run_of(trace, "plot_memory")
-    check_axis(axis)
-    tasks = trace.tasks(axis)
+    run, tasks = trace.run, trace.tasks(axis)
     if not tasks:
-        return saved_drawing(run, width, heading) if run.source == "model" else no_tasks(run)
+        return _plain_model(run, width, heading, up_to) if run.source == "model" else no_tasks(run)
     summary, curves = trace.summary(axis), memory_curves(run, tasks)
     in_bytes, unit = curves[0].unit == "bytes", summary.axis.unit
     highest = max(curves, key=lambda curve: curve.peak)
@@ -81,10 +83,12 @@ def memory_drawing(
     scale = TimeScale(0, summary.makespan or 1, left, right, top, floors[-1] + lane + 4)
     per_unit = height / (max(highest.peak, up_to) or 1)
     page.shapes += ruler(scale, unit)
-    page.shapes += lane_names(run, [floor - height for floor in floors], height, LABELS - 4)
+    page.shapes += lane_names(run, LaneFrame(scale, [floor - height for floor in floors], height))
     weights = [_weights_kept(run, kept) for kept in versions_kept(run, tasks)]
     for curve, floor, kept in zip(curves, floors, weights, strict=True):
-        page.shapes += _areas(curve, scale, floor, per_unit)
+        layers = {_fill(kind): levels for kind, levels in curve.levels.items() if any(levels)}
+        page.shapes += memory_areas(curve, layers, scale, floor, per_unit)
+        page.shapes.append(Path(((left, floor), (right, floor)), "muted", weight=0.7))
         if in_bytes:
             page.shapes += _parameter_bar(curve, floor, per_unit, height)
         if in_bytes and lane >= _LINE:
@@ -104,9 +108,11 @@ def memory_drawing(
         keys.append(fill_key("parameters", "parameters"))
     keys.append(Key([_peak_dot(0, 0)], "peak"))
     if lane:
-        lanes = Lanes(run, tasks, scale, [floor + 3 for floor in floors], lane, plain=True)
+        lanes = Lanes(
+            run, tasks, LaneFrame(scale, [floor + 3 for floor in floors], lane), plain=True
+        )
         page.shapes += lanes.shapes
-        keys += lanes.legend()
+        keys += lanes.keys
     page.y = scale.bottom + 12
     page.legend(keys)
     if in_bytes:
@@ -116,6 +122,31 @@ def memory_drawing(
     if in_bytes and any(weights):
         page.note("Parameters count every copy and every version that a rank keeps.")
     page.note(f"All ranks share one scale. {axis_note(summary.axis)}")
+    add_remarks(page, run)
+    return page.drawing(scale)
+
+
+def _plain_model(run: Run, width: float, heading: bool, up_to: float) -> Drawing:
+    """What autograd has saved at each step: it grows in forward, and shrinks in backward."""
+    held = SavedMemory(run).held
+    peak = max(held)
+    page = page_for(run, width, "Saved for backward", f"peak {format_bytes(peak)}", heading)
+    top = page.y + RULER
+    scale = TimeScale(0, len(held), LABELS, width - MARGIN, top, top + 220)
+    per_byte, edges = 208 / (max(peak, up_to) or 1), list(map(scale.x, range(len(held) + 1)))
+    page.shapes += ruler(scale, "steps")
+    page.shapes += step_areas(edges, scale.bottom, {"activations": [per_byte * it for it in held]})
+    for size in {0, max(peak, up_to)}:
+        y = scale.bottom - per_byte * size
+        page.shapes.append(Text(LABELS - 8, y, format_bytes(size), "muted", 11, "end"))
+    for phase, group in groupby(range(1, len(held)), lambda step: run.events[step - 1].phase):
+        steps = list(group)
+        left, right = edges[steps[0]], edges[steps[-1] + 1]
+        page.shapes.append(Box(left, scale.bottom + 4, right - left, 8, phase))
+    page.y = scale.bottom + 22
+    phases = [fill_key(phase, phase) for phase in ("forward", "backward")]
+    page.legend([fill_key("activations", "saved for backward"), *phases])
+    page.note("One step makes or runs one node. The model’s own weights and buffers do not count.")
     add_remarks(page, run)
     return page.drawing(scale)
 
@@ -144,17 +175,6 @@ def _fill(kind: str) -> str:
 
 def _peak_dot(x: float, y: float) -> Shape:
     return disc(x, y, 4, "ink", "background", weight=1.2)
-
-
-def _areas(curve: Curve, scale: TimeScale, floor: float, per_unit: float) -> Iterator[Shape]:
-    lefts, indices = zip(*visible_steps(curve, scale), strict=True)
-    lows = [floor] * len(lefts)
-    for kind, levels in curve.levels.items():
-        if any(levels):
-            highs = [low - levels[at] * per_unit for low, at in zip(lows, indices, strict=True)]
-            yield step_area(lefts, scale.right, lows, highs, _fill(kind))
-            lows = highs
-    yield Path(((scale.left, floor), (scale.right, floor)), "muted", weight=0.7)
 
 
 def _parameter_bar(curve: Curve, floor: float, per_unit: float, room: float) -> Iterator[Shape]:

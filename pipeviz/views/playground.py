@@ -32,7 +32,7 @@ from pipeviz.views.drawing.page import WIDTH
 from pipeviz.views.drawing.shapes import Drawing
 from pipeviz.views.drawing.svg import to_svg
 from pipeviz.views.drawing.theme import CSS_VARIABLES
-from pipeviz.views.static_fallback import LiveView, display_with_static_fallback
+from pipeviz.views.static_fallback import LiveView
 from pipeviz.views.timeline import timeline_drawing
 
 _SCHEDULES = [(recipe.title, name) for name, recipe in RECIPES.items()]
@@ -211,7 +211,7 @@ class Playground(widgets.VBox):
             button.disabled, button.description = False, "run for real"
 
     def _ipython_display_(self) -> None:
-        self._views.append(display_with_static_fallback(self, self._drawing))
+        self._views.append(LiveView(self, self._drawing).show())
 
 
 def _controls(schedule: str, ranks: int, microbatches: int, checkpoint: str) -> dict[str, Any]:

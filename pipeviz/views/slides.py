@@ -10,7 +10,7 @@ from pipeviz.trace.explanations import Explanation, TaskExplainer, explain_gap, 
 from pipeviz.trace.explanations.sentences import moment, rank_names
 from pipeviz.trace.playback import counts_clocks, stops
 from pipeviz.trace.trace import Trace
-from pipeviz.views.cursor import at_time, graph_at_time
+from pipeviz.views.cursor import graph_at, timeline_at
 from pipeviz.views.drawing.lettering import shortened, text_width
 from pipeviz.views.drawing.page import MARGIN, WIDTH, stacked
 from pipeviz.views.drawing.picture import Picture
@@ -21,7 +21,7 @@ from pipeviz.views.labelling import PLAIN, Labelling
 from pipeviz.views.timeline import Span, timeline_drawing
 
 _MAX_SLIDES = 1000
-_NO_FOLDERS = (".pptx", ".ppt", ".key", ".odp", ".svg", ".png", ".gif", ".html", ".zip")
+_OTHER_FORMATS = (".pptx", ".ppt", ".key", ".odp", ".svg", ".png", ".gif", ".html", ".zip")
 _MAX_FRAMES = 60  # a longer run's GIF skips clocks evenly
 _CAPTIONED_RANKS = 8
 _WIDEST_GRAPH = 1200
@@ -46,11 +46,11 @@ class Slides:
             )
         self._unit = self._summary.axis.unit
         self._explainer = TaskExplainer(self._run, axis, self._tasks, self._summary.gaps)
-        self._graph = []
+        self._graphs = []
         if self._run.graph.nodes and len(self._run.stages) * self._run.microbatches <= _GRAPH_TASKS:
             graph = graph_drawing(trace, "tasks", heading=False)
-            self._graph = [graph] if graph.width <= _WIDEST_GRAPH else []
-        width = max([WIDTH, *(graph.width for graph in self._graph)])
+            self._graphs = [graph] if graph.width <= _WIDEST_GRAPH else []
+        width = max([WIDTH, *(graph.width for graph in self._graphs)])
         self._timeline = timeline_drawing(trace, axis, width, window)
         assert self._timeline.scale is not None
         start, end = self._timeline.scale.start, self._timeline.scale.end
@@ -58,10 +58,10 @@ class Slides:
 
     def at(self, time: float) -> Drawing:
         """The run at one time; from its end on, the whole of it."""
-        timeline, graphs = self._timeline, self._graph
+        timeline, graphs = self._timeline, self._graphs
         if time < self._summary.makespan:
-            timeline = at_time(timeline, self._tasks, time)
-            graphs = [graph_at_time(each, self._tasks, time) for each in graphs]
+            timeline = timeline_at(timeline, self._tasks, time)
+            graphs = [graph_at(each, self._tasks, time) for each in graphs]
         return self._labelling.drawing(stacked([timeline, self._caption(max(time, 0)), *graphs]))
 
     def save(self, path: Path, theme: str) -> list[Path]:
@@ -80,7 +80,7 @@ class Slides:
                 raise ValueError(f"{path} is a folder: remove it, or give the PDF another name")
             write_atomically(path, pdf_pages(slides, colours))
             return [path]
-        if suffix in _NO_FOLDERS and not path.is_dir():
+        if suffix in _OTHER_FORMATS and not path.is_dir():
             raise ValueError(
                 f"cannot save slides as {path.name!r}: give a name that ends in .pdf, or a folder "
                 "for one SVG per clock"

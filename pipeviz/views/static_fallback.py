@@ -50,6 +50,13 @@ class LiveView:
         )
         return {"text/html": html, "text/plain": self.drawing.title}
 
+    def show(self) -> "LiveView":
+        """Display it. Call this in the widget's `_ipython_display_`."""
+        from IPython.display import display
+
+        display(self)
+        return self
+
     def _ipython_display_(self) -> None:
         from IPython.display import display
 
@@ -57,14 +64,3 @@ class LiveView:
         view = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
         display({"application/vnd.jupyter.widget-view+json": view, "text/plain": ""}, raw=True)
         self._output = display(self._fallback(), raw=True, metadata=self._metadata, display_id=True)
-
-
-def display_with_static_fallback(
-    widget: Any, drawing: Drawing, html: str = "", metadata: dict[str, Any] | None = None
-) -> LiveView:
-    """Display a widget, and `drawing` in its place for later. Call it in `_ipython_display_`."""
-    from IPython.display import display
-
-    view = LiveView(widget, drawing, html, metadata)
-    display(view)
-    return view

@@ -88,7 +88,7 @@ def test_the_page_plays_random_games_as_python_does(page, tmp_path):
                 assert on_page["hint"].startswith(f"Try {hint.action}:")
                 assert on_page["hint"].endswith(f"finish in {time}.")
             else:
-                assert on_page["hint"].startswith("No way on" if draft.open else "Finished")
+                assert on_page["hint"].startswith("The schedule" if draft.open else "Finished")
             seen.add("refusal" if refusal else "hint" if hint else on_page["hint"][:2])
     assert seen == {"refusal", "hint", "No", "Fi"}
 

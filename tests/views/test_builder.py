@@ -4,8 +4,7 @@ import pytest
 
 import pipeviz as pv
 from pipeviz.puzzles import find_puzzle
-from pipeviz.views.builder.game import Game
-from pipeviz.views.builder.keeping import Keeper
+from pipeviz.views.builder.game import Game, GameStore
 from pipeviz.views.builder.picture import board_drawing
 from pipeviz.views.drawing.shapes import Text
 
@@ -120,11 +119,11 @@ def test_bad_arguments(options, message):
 def test_two_copies_of_a_lesson_in_one_folder_have_a_game_each(tmp_path, monkeypatch):
     monkeypatch.setenv("JUPYTER_DATA_DIR", str(tmp_path))
 
-    def keeper(notebook, run):
+    def store(notebook, run):
         monkeypatch.setenv("JPY_SESSION_NAME", str(tmp_path / notebook))
-        return Keeper({"header": {"msg_id": run}, "metadata": {"cellId": "cell-06"}}, "2 × 4")
+        return GameStore({"header": {"msg_id": run}, "metadata": {"cellId": "cell-06"}}, "2 × 4")
 
     game = Game(["0F0"], None, False, at=1)
-    keeper("mine.ipynb", "first").keep(game)
-    assert keeper("fresh.ipynb", "second").game is None
-    assert keeper("mine.ipynb", "third").game == game
+    store("mine.ipynb", "first").keep(game)
+    assert store("fresh.ipynb", "second").game is None
+    assert store("mine.ipynb", "third").game == game

@@ -13,7 +13,7 @@ from PIL import Image, ImageChops
 
 import pipeviz as pv
 from pipeviz.views import slides
-from pipeviz.views.cursor import graph_at_time
+from pipeviz.views.cursor import graph_at
 from pipeviz.views.drawing.artists import animation_frame
 from pipeviz.views.drawing.picture import Picture
 from pipeviz.views.drawing.shapes import Text
@@ -195,7 +195,7 @@ def test_a_gif_frame_looks_like_the_png():
 
 def test_a_slide_names_a_box_after_the_task_that_runs_in_it():
     trace = recordings.recorded()
-    graph = graph_at_time(graph_drawing(trace), trace.tasks(), 10)
+    graph = graph_at(graph_drawing(trace), trace.tasks(), 10)
     labels = {text.ref.task: text.text for text in of_type(graph, Text) if text.ref}
     assert [labels[name] for name in ("0F3", "1F2", "1F3", "2F2")] == ["B3", "R2", "F3", "B2"]
 

@@ -8,13 +8,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from IPython.core.formatters import DisplayFormatter
-from torch import nn
 
 import pipeviz as pv
+from pipeviz import plot_graph
 from pipeviz.trace.graph import Edge, Graph, Node
 from pipeviz.trace.run import Run, Stage
 from pipeviz.views.drawing.shapes import Box, Path, Text
-from pipeviz.views.graph import DETAILS, layout_process, plot_graph
+from pipeviz.views.graph import DETAILS, layout_process
 from tests.views import recordings
 from tests.views.geometry import (
     HOSTILE,
@@ -247,11 +247,6 @@ def test_any_hand_made_graph_folds_into_boxes_that_only_point_down(data):
     assert all(path.points[0][1] < path.points[-1][1] for path in edge_curves(drawing))
 
 
-def test_a_tensor_from_outside_a_pipeline_defaults_to_ops():
-    drawing = pv.plot_graph(nn.Linear(2, 3)(torch.ones(5, 2)).sum()).drawing
-    assert {"AddmmBackward0", "SumBackward0"} <= set(words(drawing).split())
-
-
 def test_dot_has_every_node_and_edge_and_needs_no_layout(tmp_path, no_graphviz):
     trace = recorded()
     picture = plot_graph(trace, "ops")
@@ -307,5 +302,5 @@ def test_a_huge_graph_asks_for_a_window_and_draws_one(detail):
 
 def test_a_folded_box_names_its_operators_in_the_order_that_they_ran():
     output = (torch.ones(2, requires_grad=True) * 2).exp().sum()
-    texts = [text.text for text in of_type(pv.plot_graph(output, "plumbing").drawing, Text)]
+    texts = [text.text for text in of_type(plot_graph(output, "plumbing").drawing, Text)]
     assert "Mul, Exp, Sum" in texts

@@ -93,3 +93,5 @@ def test_two_pictures_can_share_a_scale():
 
     assert height(1000, up_to=4000) == pytest.approx(height(4000) / 4)
     assert height(4000, up_to=1000) == height(4000)
+    with pytest.raises(ValueError, match="up_to must be a number of bytes"):
+        height(1000, up_to="1 GiB")

@@ -5,11 +5,11 @@ from math import dist
 import pytest
 
 from pipeviz.trace.cut import Cut
+from pipeviz.views.drawing.lettering import name_range, shortened_name, shortened_range
 from pipeviz.views.drawing.picture import Picture
 from pipeviz.views.drawing.shapes import Box, Path, Text
 from pipeviz.views.model import model_drawing
 from pipeviz.views.model.figures import format_work
-from pipeviz.views.names import name_range, shortened_name, shortened_range
 from tests.views.cuts import CUTS, MIB, cut_of
 from tests.views.geometry import (
     HOSTILE,
@@ -138,8 +138,8 @@ def test_all_of_six_tensors_are_named_with_their_sizes():
 def test_a_skip_runs_from_the_stage_that_makes_it_to_each_that_reads_it(name):
     drawing = model_drawing(CUTS[name])
 
-    def stages(tip, stroke):
-        discs = [box for box in of_type(drawing, Box) if (box.tip, box.stroke) == (tip, stroke)]
+    def stages(tip, fill):
+        discs = [box for box in of_type(drawing, Box) if (box.tip, box.fill) == (tip, fill)]
         spans = list(enumerate(map(bounds, rows(drawing))))
         return [j for disc in discs for j, at in spans if at[1] < disc.y + disc.radius < at[3]]
 

@@ -1,10 +1,10 @@
 """The graph folded by module."""
 
 import json
+import pathlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from itertools import combinations
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,12 +17,14 @@ import pipeviz as pv
 from pipeviz.engine.recording.unrecorded import run_behind
 from pipeviz.trace.graph import Call, Edge, Graph, Node
 from pipeviz.trace.run import Run
-from pipeviz.views.drawing.shapes import Box
+from pipeviz.trace.saved_memory import SavedMemory
+from pipeviz.views.drawing.shapes import Box, Path
 from pipeviz.views.graph.modules import with_calls
 from tests.engine.test_model_recording import blocks, recorded
 from tests.views import recordings
 from tests.views.geometry import (
     assert_tidy,
+    bounds,
     curves_through,
     of_type,
     overlapping,
@@ -198,6 +200,17 @@ def test_a_plain_model_has_a_memory_picture_and_a_timeline():
     assert "GeluBackward0" in words(pv.plot_timeline(trace).drawing)
 
 
+def test_a_plain_models_memory_takes_a_shared_scale_too():
+    trace = recorded(blocks(1))
+
+    def height(**options):
+        drawing = pv.plot_memory(trace, **options).drawing
+        (area,) = (shape for shape in of_type(drawing, Path) if shape.fill == "activations")
+        return bounds(area)[3] - bounds(area)[1]
+
+    assert height(up_to=4 * max(SavedMemory(trace.run).held)) == pytest.approx(height() / 4)
+
+
 class Recurrent(nn.Module):
     def __init__(self, steps, stacks):
         super().__init__()
@@ -223,7 +236,7 @@ def test_a_loop_has_as_many_lines_however_often_it_runs(stacks):
 
 
 def test_a_layer_in_the_last_releases_trace_is_one_module():
-    old = pv.load(Path(__file__).parents[1] / "trace" / "version_1.json")
+    old = pv.load(pathlib.Path(__file__).parents[1] / "trace" / "version_1.json")
     operators = [node for run in old.runs for node in with_calls(run).nodes if node.layer]
     assert "TBackward0" in {node.name for node in operators}
     for run in old.runs:

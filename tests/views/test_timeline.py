@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 import pipeviz as pv
 from pipeviz.trace.axes import AXES
-from pipeviz.views.cursor import at_time
+from pipeviz.views.cursor import graph_at, timeline_at
 from pipeviz.views.drawing.shapes import Box, Path, Text
 from pipeviz.views.drawing.theme import THEMES
 from pipeviz.views.graph import graph_drawing
@@ -199,6 +199,9 @@ def test_on_an_axes_x_is_time_and_y_is_the_rank():
     assert colour_at(7, 0) == THEMES["light"]["background"]
     assert [label.get_text() for label in ax.get_yticklabels()] == ["stage 0", "stage 1", "stage 2"]
     assert ax.get_legend().get_window_extent().y1 < ax.transData.transform((0, 2.4))[1]
+    first = ax.get_legend().get_texts()[0].get_window_extent()
+    sample = ax.transData.inverted().transform((first.x0 - 18, (first.y0 + first.y1) / 2))
+    assert colour_at(*sample) == THEMES["light"]["forward"]
     assert DisplayFormatter().format(picture) == ({}, {})  # the figure already shows it
 
 
@@ -209,10 +212,10 @@ def test_ax_must_be_one_axes():
 
 def test_a_cursor_fades_what_is_to_come_and_outlines_what_runs():
     trace = recorded()
-    timeline = at_time(pv.plot_timeline(trace).drawing, trace.tasks(), 2)
+    timeline = timeline_at(pv.plot_timeline(trace).drawing, trace.tasks(), 2)
     begun = {"0F0", "0F1", "0F2", "1F0", "1F1", "2F0"}
     assert {box.ref.task for box in bodies(timeline) if box.opacity == 1} == begun
     assert {box.ref.task for box in bodies(timeline) if box.stroke} == {"0F2", "1F1", "2F0"}
 
-    graph = at_time(graph_drawing(trace), trace.tasks(), 6.5)  # only 2B3 runs
-    assert [box.ref.task for box in bodies(graph) if box.stroke == "backward"] == ["2F3"]
+    graph = graph_at(graph_drawing(trace), trace.tasks(), 6.5)  # only 2B3 runs
+    assert [box.ref.task for box in bodies(graph) if box.weight == 4] == ["2F3"]

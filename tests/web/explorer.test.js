@@ -2,10 +2,11 @@ import assert from "node:assert/strict";
 import { test } from "node:test";
 import { keyName } from "../../pipeviz/views/web/dom.js";
 import { stepClock, stepEvent, stepRank } from "../../pipeviz/views/web/playback.js";
-import { lastUpTo } from "../../pipeviz/views/web/run.js";
+import { lastUpTo } from "../../pipeviz/views/web/lists.js";
 import { State, whenChanged } from "../../pipeviz/views/web/state.js";
 import { wrapped } from "../../pipeviz/views/web/timeline_page.js";
 import { around, onTasks, zoomedLength } from "../../pipeviz/views/web/window.js";
+import { nameOf, sentence, subjectNamed } from "../../pipeviz/views/web/subjects.js";
 
 globalThis.requestAnimationFrame = () => 0;
 
@@ -58,15 +59,15 @@ test("every subject is found again by its name", () => {
   const subjects = [{ event: 2 }, { gap: 0 }, { gap: 2 }];
   const names = ["1B0", "idle before 0B0", "idle at the end of rank 1"];
   assert.deepEqual(
-    subjects.map((subject) => run.nameOf(subject)),
+    subjects.map((subject) => nameOf(run, subject)),
     names,
   );
   assert.deepEqual(
-    names.map((name) => run.find(name)),
+    names.map((name) => subjectNamed(run, name)),
     subjects,
   );
   for (const name of ["9F9", "event 4", "idle before 9F9", "idle at the end of rank 0", "F"]) {
-    assert.equal(run.find(name), null, name);
+    assert.equal(subjectNamed(run, name), null, name);
   }
 });
 
@@ -77,7 +78,7 @@ test("a bubble's causes lead back from wait to wait", () => {
 test("labels and sentences count from 1 on request, but names never do", () => {
   const { run } = twoStages(1);
   assert.deepEqual([run.label(2), run.action(2)], ["B1", "1B0"]);
-  const pieces = run.sentence(0, 0, 2).map((piece) => piece.task ?? piece);
+  const pieces = sentence(run, 0, 0, 2).map((piece) => piece.task ?? piece);
   assert.equal(pieces.join(""), "{x} B1 needs 2, until clock 4.");
 });
 

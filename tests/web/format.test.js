@@ -1,22 +1,17 @@
+// test_contract.py holds the other numbers to Python's.
+
 import assert from "node:assert/strict";
 import { test } from "node:test";
-import { formatHeld, formatMoment, formatTime } from "../../pipeviz/views/web/format.js";
+import { formatMoment, ticks } from "../../pipeviz/views/web/format.js";
 
-test("a length of time takes the unit that suits it", () => {
-  assert.equal(formatTime(1, "clocks"), "1 clock");
-  assert.equal(formatTime(1234.5, "clocks"), "1,234.5 clocks");
-  assert.equal(formatTime(0.00125, "seconds"), "1.25 ms");
-  assert.equal(formatTime(0.00002, "seconds"), "20 µs");
-});
-
-test("a moment names its clock or its step", () => {
-  assert.equal(formatMoment(11, "clocks"), "clock 11");
+test("a run without tasks counts steps", () => {
   assert.equal(formatMoment(3, "steps"), "step 3");
 });
 
-test("a half goes to the even digit", () => {
-  assert.equal(formatTime(0.125, "clocks"), "0.12 clocks");
-  assert.equal(formatTime(0.375, "clocks"), "0.38 clocks");
-  assert.equal(formatHeld(1152, "bytes"), "1.12 KiB");
-  assert.equal(formatHeld(100.5 * 1024, "bytes"), "100 KiB");
+test("a shorter axis has fewer numbers", () => {
+  const labels = (span, length, whole) => ticks(span, length, 14, whole).map(([, label]) => label);
+  assert.equal(labels([0, 15], 700, true).length, 16);
+  assert.deepEqual(labels([0, 15], 140, true), ["0", "5", "10", "15"]);
+  assert.deepEqual(labels([0.3, 1.2], 70, false), ["0.5", "1.0"]);
+  assert.deepEqual(labels([0, 15], 0, true), []);
 });

@@ -1,7 +1,7 @@
 import assert from "node:assert/strict";
 import { test } from "node:test";
 import { Gradient, numbersIn } from "../../pipeviz/views/web/gradient.js";
-import { Trail } from "../../pipeviz/views/web/trail.js";
+import { ModulePath } from "../../pipeviz/views/web/module_path.js";
 
 // Node 2 uses the input 0 and the weight 1. Task 10 is its I, and task 11 its W.
 const visits = { node: [2, 0, 2, 1], task: [10, 10, 11, 11], skipped: [[1], [], [0], []] };
@@ -40,27 +40,28 @@ test("lists of nodes have ranges", () => {
 
 // Two blocks of ten places, each with a part of four.
 const blocks = [
-  ["block 0", 1, 1, 10],
-  ["block 1", 1, 11, 10],
+  { name: "block 0", page: 1, offset: 1, size: 10 },
+  { name: "block 1", page: 1, offset: 11, size: 10 },
 ];
-const pages = [{ opens: [blocks] }, { opens: [[["part", 2, 3, 4]]] }, { opens: [] }];
-const names = (trail) => trail.steps.map(({ door }) => door[0]);
+const part = { name: "part", page: 2, offset: 3, size: 4 };
+const pages = [{ opens: [blocks] }, { opens: [[part]] }, { opens: [] }];
+const names = (path) => path.steps.map(({ module }) => module.name);
 
 test("a box opens at the copy that holds the current node", () => {
-  const trail = new Trail(pages, 0);
-  trail.open(blocks, 15);
-  assert.deepEqual([names(trail), trail.start, trail.page], [["block 1"], 11, pages[1]]);
+  const path = new ModulePath(pages, 0);
+  path.open(blocks, 15);
+  assert.deepEqual([names(path), path.start, path.page], [["block 1"], 11, pages[1]]);
 });
 
-test("the trail follows a node at its depth, or all the way down", () => {
-  const trail = new Trail(pages, 0);
-  trail.open(blocks, -1);
-  trail.follow(15);
-  assert.deepEqual(names(trail), ["block 1"]);
-  trail.follow(5, Infinity);
-  assert.deepEqual([names(trail), trail.start], [["block 0", "part"], 4]);
-  trail.choose(0, 1);
-  assert.deepEqual([names(trail), trail.start], [["block 1", "part"], 14]);
-  trail.follow(0);
-  assert.deepEqual(names(trail), []);
+test("the path follows a node at its depth, or all the way down", () => {
+  const path = new ModulePath(pages, 0);
+  path.open(blocks, -1);
+  path.follow(15);
+  assert.deepEqual(names(path), ["block 1"]);
+  path.follow(5, Infinity);
+  assert.deepEqual([names(path), path.start], [["block 0", "part"], 4]);
+  path.choose(0, 1);
+  assert.deepEqual([names(path), path.start], [["block 1", "part"], 14]);
+  path.follow(0);
+  assert.deepEqual(names(path), []);
 });

@@ -21,18 +21,17 @@ from pipeviz.schedules.hints import find_hint
 from pipeviz.schedules.schedule import Schedule
 from pipeviz.schedules.spelling import parse_action
 from pipeviz.trace.costs import Costs
-from pipeviz.views.builder.game import Game
-from pipeviz.views.builder.keeping import Keeper, after_the_cell, running_cell
+from pipeviz.views.builder.game import Game, GameStore, after_the_cell, running_cell
 from pipeviz.views.builder.page import place, set_puzzle_html
 from pipeviz.views.builder.picture import board_drawing
 from pipeviz.views.builder.rules import rules_of, size_in_words
 from pipeviz.views.bundle import standalone, stylesheet, web_page, widget_module
 from pipeviz.views.drawing.shapes import Drawing
 from pipeviz.views.drawing.svg import static_image
-from pipeviz.views.static_fallback import LiveView, display_with_static_fallback
+from pipeviz.views.static_fallback import LiveView
 
 _AFTERWORD = "Python has it as .schedule; after a restart, run the builder’s cell first."
-_ON_THEIR_WAY = (
+_LATE_MOVES_NOTE = (
     "If the builder shows more moves, they were made without a kernel, and reach Python when no "
     "cell is running: run this cell again."
 )
@@ -55,7 +54,7 @@ class Builder(anywidget.AnyWidget):
     def __init__(self, puzzle: Puzzle) -> None:
         self._puzzle, self._draft = puzzle, puzzle.draft()
         self._played = Game([], puzzle.memory_cap, puzzle.split_backward)
-        self._keeper: Keeper | None = None
+        self._store: GameStore | None = None
         self._views: list[LiveView] = []
         self._restored: set[Action] = set()
         self._views_are_stale = False
@@ -68,7 +67,7 @@ class Builder(anywidget.AnyWidget):
         )
         if request := running_cell():
             # Inside another widget, a builder is never told that it is displayed.
-            after_the_cell(lambda: None if self._keeper else self._restore(request))
+            after_the_cell(lambda: None if self._store else self._restore(request))
 
     @property
     def schedule(self) -> Schedule:
@@ -76,8 +75,8 @@ class Builder(anywidget.AnyWidget):
         try:
             return self._draft.schedule()
         except ValueError as unfinished:
-            if self._keeper:
-                unfinished.add_note(_ON_THEIR_WAY)
+            if self._store:
+                unfinished.add_note(_LATE_MOVES_NOTE)
             raise
 
     def place(self, *actions: Action | str) -> None:
@@ -159,42 +158,42 @@ class Builder(anywidget.AnyWidget):
         self._draft = self._draft_of(game.moves, game.cap)
         by_player, self._played = game.at != self._played.at, game
         self.memory_cap, self.split_backward = game.cap, game.split
-        if by_player and self._keeper:
-            self._keeper.keep(game)
+        if by_player and self._store:
+            self._store.keep(game)
             self._update_views()
         elif self._views and not self._views_are_stale:
             # Code may make hundreds of moves, and one update will do for them all.
             self._views_are_stale = after_the_cell(self._update_views)
         self.set_trait("moves", tuple(map(str, self._draft.spans)))
 
-    def _stand_in(self) -> tuple[Drawing, str, dict[str, Any] | None]:
+    def _fallback(self) -> tuple[Drawing, str, dict[str, Any] | None]:
         """What the notebook saves: the same game as HTML, over a picture of the board."""
         longest = max((rival["makespan"] for rival in self._rules["rivals"]), default=0)
         drawing = board_drawing(self._as_it_stands(), self._draft, longest)
         traits = self.get_state(["_rules", "_game", "_place", "_hinted"])
         html = standalone("builder", traits, static_image(drawing))
-        return drawing, html, self._keeper.metadata if self._keeper else None
+        return drawing, html, self._store.metadata if self._store else None
 
     def _update_views(self) -> None:
         self._views_are_stale = False
         for view in self._views:
-            view.update(*self._stand_in())
+            view.update(*self._fallback())
 
     def _restore(self, request: dict[str, Any]) -> None:
-        self._keeper = None
-        keeper = Keeper(request, repr((self._puzzle, self._played)))
-        self._place = place(keeper.key, _AFTERWORD)
-        if keeper.game:
+        self._store = None
+        store = GameStore(request, repr((self._puzzle, self._played)))
+        self._place = place(store.key, _AFTERWORD)
+        if store.game:
             with suppress(ValueError):  # a saved game that was edited into an illegal one
-                self._restored = set(self._draft_of(keeper.game.moves, keeper.game.cap).spans)
+                self._restored = set(self._draft_of(store.game.moves, store.game.cap).spans)
                 self._restored -= self._draft.spans.keys()
-                self._change(**msgspec.to_builtins(keeper.game))
-        self._keeper = keeper
+                self._change(**msgspec.to_builtins(store.game))
+        self._store = store
 
     def _ipython_display_(self) -> None:
         if not self._views and (request := running_cell()):
             self._restore(request)
-        self._views.append(display_with_static_fallback(self, *self._stand_in()))
+        self._views.append(LiveView(self, *self._fallback()).show())
 
     def __repr__(self) -> str:
         return f"<Builder: {size_in_words(self._puzzle)}, {len(self.moves)} placed>"

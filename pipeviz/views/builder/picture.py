@@ -4,11 +4,11 @@ from pipeviz.puzzles import Puzzle
 from pipeviz.schedules.draft import Draft
 from pipeviz.trace.wording import format_time
 from pipeviz.views.builder.rules import costs_in_words, label_of, size_in_words
-from pipeviz.views.drawing.lettering import text_width
+from pipeviz.views.charts import LABELS, RULER, ruler
+from pipeviz.views.drawing.lettering import in_lines, text_width
 from pipeviz.views.drawing.page import MARGIN, WIDTH, Page
 from pipeviz.views.drawing.shapes import Box, Drawing, Text, TimeScale
 from pipeviz.views.drawing.theme import TASK_ROLES
-from pipeviz.views.ruler import LABELS, RULER, ruler
 
 _ROW, _GAP, _CHOICE = 28, 5, 38
 
@@ -24,20 +24,15 @@ def board_drawing(puzzle: Puzzle, draft: Draft, clocks: float) -> Drawing:
     _add_lanes(page, draft, max(clocks, draft.makespan) or 1, puzzle.costs.unit)
     for stage in sorted({action.stage for action in to_do}):
         page.shapes.append(Text(MARGIN, page.y + _ROW / 2, f"stage {stage}", bold=True))
-        x = LABELS
-        for action in (action for action in to_do if action.stage == stage):
-            if x + _CHOICE > WIDTH - MARGIN:
-                x, page.y = LABELS, page.y + _ROW + _GAP
-            role = TASK_ROLES[action.kind] if draft.is_ready(action) else None
-            ink = f"on_{role}" if role else "muted"
-            page.shapes += [
-                Box(x, page.y, _CHOICE, _ROW, role, role or "memory", radius=5),
-                Text(
-                    x + _CHOICE / 2, page.y + _ROW / 2, label_of(draft, action), ink, 11, "middle"
-                ),
-            ]
-            x += _CHOICE + 3
-        page.y += _ROW + _GAP
+        own = (action for action in to_do if action.stage == stage)
+        for line in in_lines(own, lambda _: _CHOICE, WIDTH - MARGIN - LABELS, gap=3):
+            for column, action in enumerate(line):
+                role = TASK_ROLES[action.kind] if draft.is_ready(action) else None
+                x, ink = LABELS + column * (_CHOICE + 3), f"on_{role}" if role else "muted"
+                middle = x + _CHOICE / 2, page.y + _ROW / 2
+                page.shapes.append(Box(x, page.y, _CHOICE, _ROW, role, role or "memory", radius=5))
+                page.shapes.append(Text(*middle, label_of(draft, action), ink, 11, "middle"))
+            page.y += _ROW + _GAP
     page.y += _GAP
     page.note(costs_in_words(puzzle, may_split=True))
     return page.drawing()

@@ -3,14 +3,14 @@
 It never touches pyplot, so it opens no window and leaves no figure behind.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache, lru_cache
 from io import BytesIO
 from itertools import compress, groupby
 from typing import Any
 
 import matplotlib
-from matplotlib.axes import Axes
+from matplotlib.artist import Artist
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.backends.backend_pdf import PdfPages
 from matplotlib.collections import PathCollection
@@ -18,8 +18,10 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, fontManager
 from matplotlib.path import Path as Outline
+from matplotlib.text import Text as Label
 from matplotlib.textpath import text_to_path
 from matplotlib.transforms import Affine2D, Transform
+from msgspec.structs import replace
 from PIL import Image
 
 from pipeviz.views.drawing.geometry import rounded
@@ -28,8 +30,8 @@ from pipeviz.views.drawing.shapes import DASHES, Box, Drawing, Path, Point, Shap
 from pipeviz.views.drawing.theme import FONTS, PATTERNS, Theme
 
 PIXELS_PER_INCH = 96
-_POINTS_PER_PIXEL = 72 / PIXELS_PER_INCH
-HATCHES = {"stripes": "////", "squares": "++", "dots": "...", "bars": "||||"}
+POINTS_PER_PIXEL = 72 / PIXELS_PER_INCH
+_HATCHES = {"stripes": "////", "squares": "++", "dots": "...", "bars": "||||"}
 _ALIGNMENTS = {"start": "left", "middle": "center", "end": "right"}
 
 
@@ -57,42 +59,34 @@ def pdf_pages(drawings: Iterable[Drawing], theme: Theme) -> bytes:
 def _save(drawing: Drawing, theme: Theme, file: Any, file_format: str, scale: float) -> None:
     # The user's own style must not crop the page.
     with matplotlib.rc_context({"savefig.bbox": "standard"}):
-        figure, ax = _blank_page(drawing, theme, scale)
-        draw(ax, drawing.shapes, theme, ax.transData)
-        figure.savefig(
-            file,
-            format=file_format,
-            dpi=PIXELS_PER_INCH * scale,
-            facecolor=theme["background"],
-            transparent=False,
+        _figure(drawing, theme, scale).savefig(
+            file, format=file_format, dpi="figure", facecolor=theme["background"], transparent=False
         )
 
 
 def animation_frame(drawing: Drawing, theme: Theme, scale: float) -> Image.Image:
     """The drawing as an image. Setting text is slow, so frames share their labels as outlines."""
-    figure, ax = _blank_page(drawing, theme, scale)
     texts = [shape for shape in drawing.shapes if isinstance(shape, Text)]
-    draw(
-        ax, [shape for shape in drawing.shapes if not isinstance(shape, Text)], theme, ax.transData
-    )
+    others = tuple(shape for shape in drawing.shapes if not isinstance(shape, Text))
+    figure = _figure(replace(drawing, shapes=others), theme, scale)
     colours = [to_rgba(theme[text.fill], text.opacity) for text in texts]
-    letters = PathCollection(
-        list(map(_lettered, texts)), facecolors=colours, linewidths=0, snap=False
-    )
-    ax.add_collection(letters, autolim=False)
+    letters = PathCollection([*map(_lettered, texts)], facecolors=colours, linewidths=0, snap=False)
+    figure.axes[0].add_collection(letters, autolim=False)
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     pixels = bytes(canvas.buffer_rgba())
     return Image.frombytes("RGBA", canvas.get_width_height(), pixels).convert("RGB")
 
 
-def _blank_page(drawing: Drawing, theme: Theme, scale: float) -> tuple[Figure, Axes]:
+def _figure(drawing: Drawing, theme: Theme, scale: float) -> Figure:
     inches = drawing.width / PIXELS_PER_INCH, drawing.height / PIXELS_PER_INCH
     figure = Figure(inches, dpi=PIXELS_PER_INCH * scale, facecolor=theme["background"])
     figure.set_layout_engine("none")
     ax = figure.add_axes((0, 0, 1, 1), xlim=(0, drawing.width), ylim=(drawing.height, 0))
     ax.set_axis_off()
-    return figure, ax
+    for artist in artists(drawing.shapes, theme, ax.transData):
+        ax.add_artist(artist)
+    return figure
 
 
 def _lettered(text: Text) -> Outline:
@@ -113,18 +107,18 @@ def _letters(words: str, bold: bool) -> tuple[Outline, float]:
     return Outline(vertices, codes), width
 
 
-def draw(ax: Axes, shapes: Sequence[Shape], theme: Theme, transform: Transform) -> None:
-    """Add the shapes to `ax`, with all text on top; `transform` places their pixels."""
+def artists(shapes: Sequence[Shape], theme: Theme, transform: Transform) -> Iterator[Artist]:
+    """The shapes for matplotlib, with all text on top; `transform` places their pixels."""
     outlined = [shape for shape in shapes if isinstance(shape, Box | Path)]
     # One collection draws thousands of shapes at once, but it can have only one pattern.
     for role, group in groupby(outlined, lambda shape: shape.fill in PATTERNS and shape.fill):
         for collection in _collections(list(group), theme, role or None):
             collection.set_transform(transform)
-            ax.add_collection(collection, autolim=False)
+            yield collection
     families, narrowing = _font()
     for text in shapes:
         if isinstance(text, Text):
-            ax.text(
+            yield Label(
                 text.x,
                 text.y + BASELINE * text.size,
                 printable(text.text),
@@ -132,13 +126,12 @@ def draw(ax: Axes, shapes: Sequence[Shape], theme: Theme, transform: Transform) 
                 color=theme[text.fill],
                 alpha=text.opacity,
                 family=families,
-                size=text.size * narrowing * _POINTS_PER_PIXEL,
+                size=text.size * narrowing * POINTS_PER_PIXEL,
                 weight="bold" if text.bold else "normal",
                 ha=_ALIGNMENTS[text.anchor],
                 va="baseline",
                 parse_math=False,
                 usetex=False,
-                clip_on=True,
             )
 
 
@@ -169,13 +162,13 @@ def _collections(
                 facecolors="none",
                 edgecolors=to_rgba(theme[f"{patterned}_pattern"], opacity),
                 linewidths=0,
-                hatch=HATCHES[PATTERNS[patterned]],
+                hatch=_HATCHES[PATTERNS[patterned]],
             )
     yield PathCollection(
         outlines,
         facecolors="none" if patterned else fills,
         edgecolors=colours(shape.stroke for shape in shapes),
-        linewidths=[shape.weight * _POINTS_PER_PIXEL if shape.stroke else 0 for shape in shapes],
+        linewidths=[shape.weight * POINTS_PER_PIXEL if shape.stroke else 0 for shape in shapes],
         linestyles=[_line_style(shape) for shape in shapes],
         capstyle="round",
         joinstyle="round",

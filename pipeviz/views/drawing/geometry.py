@@ -47,6 +47,11 @@ def arrowhead(behind: Point, tip: Point, fill: str) -> Path:
     return Path((tip, (x - dy / 2, y + dx / 2), (x + dy / 2, y - dx / 2)), fill=fill)
 
 
+def arrow(start: Point, tip: Point, colour: str, weight: float = 1) -> list[Shape]:
+    """A straight line with an arrowhead."""
+    return [Path((start, tip), colour, weight=weight), arrowhead(start, tip, colour)]
+
+
 def flowing(waypoints: Sequence[Point]) -> tuple[Point, ...]:
     """A curve that is vertical at each waypoint, and stays in the rectangle between any two."""
     points = [waypoints[0]]

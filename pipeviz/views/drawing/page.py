@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from pipeviz.views.drawing.geometry import moved
-from pipeviz.views.drawing.lettering import shortened, text_width, wrapped
+from pipeviz.views.drawing.lettering import in_lines, shortened, text_width, wrapped
 from pipeviz.views.drawing.shapes import Box, Drawing, Shape, Text, TimeScale
 
 MARGIN = 16
@@ -61,17 +61,16 @@ class Page:
 
     def legend(self, keys: Iterable[Key]) -> None:
         """The keys side by side, on as many lines as they need."""
-        x: float = MARGIN
-        for sample, label in keys:
-            label = shortened(label, self.width - 2 * MARGIN - _SWATCH - 5, 12)
-            width = _SWATCH + 5 + text_width(label, 12)
-            if x + width > self.width - MARGIN:
-                x, self.y = MARGIN, self.y + 20
-            self.shapes += moved(sample, x + _SWATCH / 2, self.y + 8)
-            self.shapes.append(Text(x + _SWATCH + 5, self.y + 8, label))
-            x += width + 14
-        if x > MARGIN:
-            self.y += 22
+        room, indent = self.width - 2 * MARGIN, _SWATCH + 5
+        keys = [Key(sample, shortened(label, room - indent, 12)) for sample, label in keys]
+        for line in in_lines(keys, lambda key: indent + text_width(key.label, 12), room, gap=14):
+            x: float = MARGIN
+            for sample, label in line:
+                self.shapes += moved(sample, x + _SWATCH / 2, self.y + 8)
+                self.shapes.append(Text(x + indent, self.y + 8, label))
+                x += indent + text_width(label, 12) + 14
+            self.y += 20
+        self.y += 2 if keys else 0
 
     def drawing(self, scale: TimeScale | None = None) -> Drawing:
         """The finished page."""

@@ -7,13 +7,12 @@ from typing import Any
 from pipeviz.trace.run import Run
 from pipeviz.trace.trace import Trace
 from pipeviz.trace.wording import run_title
-from pipeviz.views.captions import run_of
 from pipeviz.views.drawing.picture import Picture
 from pipeviz.views.drawing.shapes import Drawing
 from pipeviz.views.drawing.theme import theme_named
 from pipeviz.views.graph.dot import to_dot
 from pipeviz.views.graph.pages import graph_page
-from pipeviz.views.graph.window import Choice, Window, window_on
+from pipeviz.views.graph.subgraph import Choice, Subgraph, subgraph_of
 from pipeviz.views.labelling import Labelling
 
 DETAILS = ("tasks", "plumbing", "modules", "ops")
@@ -25,37 +24,16 @@ _NO_GRAPH = {
 }
 
 
-def plot_graph(
-    trace: Trace,
-    detail: str | None = None,
-    *,
-    stage: Choice = None,
-    microbatch: Choice = None,
-    module: str | None = None,
-    theme: str = "light",
-    title: str | None = None,
-    number_from: int = 0,
-) -> Picture:
-    """Draw a trace's autograd graph. `pv.plot_graph` describes the arguments."""
-    run = run_of(trace, "plot_graph")
-    if module is not None and detail not in (None, "modules"):
-        raise ValueError(f"module= opens a module of detail='modules', so leave out {detail!r}")
-    detail = _detail(run, detail if module is None else "modules")
-    window, labelling = window_on(run, stage, microbatch), Labelling(title, number_from, [trace])
-    return _GraphPicture(run, detail, window, module, theme, labelling)
-
-
 def graph_drawing(
     trace: Trace,
     detail: str | None = None,
-    stage: Choice = None,
     microbatch: Choice = None,
     heading: bool = True,
     narrow: bool = False,
 ) -> Drawing:
     """The graph's shapes. `narrow` keeps the boxes of "tasks" small, for part of a column."""
-    run = run_of(trace, "plot_graph")
-    return graph_page(run, _detail(run, detail), window_on(run, stage, microbatch), heading, narrow)
+    run, subgraph = trace.run, subgraph_of(trace.run, None, microbatch)
+    return graph_page(run, _detail(run, detail), subgraph, heading=heading, narrow=narrow)
 
 
 def _detail(run: Run, detail: str | None) -> str:
@@ -71,30 +49,31 @@ def _detail(run: Run, detail: str | None) -> str:
     )
 
 
-class _GraphPicture(Picture):
+class GraphPicture(Picture):
     """Lays the graph out only when it is looked at, so that a ".dot" file never waits for that."""
 
     def __init__(
         self,
         run: Run,
-        detail: str,
-        window: Window,
+        detail: str | None,
+        subgraph: Subgraph,
         module: str | None,
         theme: str,
         labelling: Labelling,
     ) -> None:
-        self._run, self._detail, self._window, self._module = run, detail, window, module
+        if module is not None and detail not in (None, "modules"):
+            raise ValueError(f"module= opens a module of detail='modules', so leave out {detail!r}")
+        self._detail = _detail(run, detail if module is None else "modules")
+        self._run, self._subgraph, self._module = run, subgraph, module
         self._theme, self._labelling = theme_named(theme), labelling
 
     @cached_property
     def drawing(self) -> Drawing:
-        page = graph_page(
-            self._run, self._detail, self._window, heading=True, narrow=False, module=self._module
-        )
+        page = graph_page(self._run, self._detail, self._subgraph, self._module)
         return self._labelling.drawing(page)
 
     def _formats(self) -> dict[str, Callable[[], bytes]]:
-        return super()._formats() | {".dot": lambda: to_dot(self._window, self._theme).encode()}
+        return super()._formats() | {".dot": lambda: to_dot(self._subgraph, self._theme).encode()}
 
     def _repr_mimebundle_(
         self, include: Container[str] | None = None, exclude: Container[str] | None = None

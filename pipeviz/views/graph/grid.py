@@ -20,7 +20,7 @@ from pipeviz.trace.graph import Edge, Graph
 from pipeviz.views.drawing.geometry import flowing, moved, rounded
 from pipeviz.views.drawing.shapes import Point, Shape
 from pipeviz.views.graph.style import edge_shapes
-from pipeviz.views.graph.window import Cell, Window, cell_of
+from pipeviz.views.graph.subgraph import Cell, Subgraph, cell_of
 
 _LANE = 8  # between two edges in a gutter
 _STAGGER = 3  # neighbours turn at different heights, so that they keep apart on the slope
@@ -60,11 +60,11 @@ class Block:
     waypoints: dict[Link, list[Point]] = field(default_factory=dict)
 
 
-def links_in(window: Window, cells: Container[Cell]) -> list[Link]:
+def links_in(subgraph: Subgraph, cells: Container[Cell]) -> list[Link]:
     """The edges between these tasks, from left to right: the longer first, so that they nest."""
     links = []
-    for edge in dict.fromkeys(window.edges):
-        source, target = window.nodes[edge.source], window.nodes[edge.target]
+    for edge in dict.fromkeys(subgraph.edges):
+        source, target = subgraph.nodes[edge.source], subgraph.nodes[edge.target]
         start, end = cell_of(source), cell_of(target)
         if start and end and start != end and start in cells and end in cells:
             links.append(Link(edge, start, end, source.kind in ("portal_blue", "portal_copy")))

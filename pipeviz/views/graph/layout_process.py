@@ -8,7 +8,7 @@ import json
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,14 +16,14 @@ from typing import Any
 _TIME_LIMIT = 30  # seconds
 
 
-def run_graphviz(sources: Sequence[str]) -> list[dict[str, Any]]:
-    """Lay out DOT graphs, one on each line, in one process; each answer is Graphviz's JSON."""
+def run_graphviz(source: str) -> dict[str, Any]:
+    """Lay out a DOT graph, and return Graphviz's JSON."""
     complaints = []
     for command in _commands():
         try:
             done = subprocess.run(
                 command,
-                input="\n".join(sources).encode(),
+                input=source.encode(),
                 capture_output=True,
                 timeout=_TIME_LIMIT,
                 check=False,
@@ -33,9 +33,10 @@ def run_graphviz(sources: Sequence[str]) -> list[dict[str, Any]]:
                 f"Graphviz did not lay out this graph within {_TIME_LIMIT} s; choose a part with "
                 'stage= and microbatch=, use detail="plumbing", or save it as .dot'
             ) from None
-        answers = _documents(done.stdout.decode(errors="replace"))
-        if done.returncode == 0 and len(answers) == len(sources):
-            return answers
+        with suppress(ValueError):  # it is not JSON
+            layout = json.loads(done.stdout)
+            if done.returncode == 0 and isinstance(layout, dict) and "bb" in layout:
+                return layout
         complaints += done.stderr.decode(errors="replace").strip().splitlines()[-1:]
     raise ValueError(
         'detail="ops" needs Graphviz, which '
@@ -55,23 +56,8 @@ def _commands() -> list[list[str]]:
     return commands
 
 
-def _documents(text: str) -> list[dict[str, Any]]:
-    """The JSON objects that follow each other in `text`, up to the first that is broken."""
-    documents, decoder = [], json.JSONDecoder()
-    while text := text.lstrip():
-        try:
-            document, end = decoder.raw_decode(text)
-        except json.JSONDecodeError:
-            break
-        if not isinstance(document, dict) or "bb" not in document:
-            break
-        documents.append(document)
-        text = text[end:]
-    return documents
-
-
 if __name__ == "__main__":
     import pygraphviz
 
-    for line in sys.stdin:
-        sys.stdout.buffer.write(pygraphviz.AGraph(string=line).draw(format="json0", prog="dot"))
+    graph = pygraphviz.AGraph(string=sys.stdin.read())
+    sys.stdout.buffer.write(graph.draw(format="json0", prog="dot"))

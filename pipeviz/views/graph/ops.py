@@ -7,31 +7,28 @@ from typing import Any
 
 from pipeviz.trace.graph import Graph, Node
 from pipeviz.views.drawing.geometry import tagged
-from pipeviz.views.drawing.lettering import shortened, text_width
+from pipeviz.views.drawing.lettering import shortened, shortened_name, text_width
 from pipeviz.views.drawing.shapes import Box, Path, Point, Ref, Shape, Text
-from pipeviz.views.graph.dot import cluster_title, clusters, look_of, node_lines
 from pipeviz.views.graph.grid import Block
 from pipeviz.views.graph.layout_process import run_graphviz
-from pipeviz.views.graph.style import edge_shapes, forward_task, node_tip
-from pipeviz.views.graph.window import Window, forward_of
+from pipeviz.views.graph.style import edge_shapes, forward_task, look_of, node_lines, node_tip
+from pipeviz.views.graph.subgraph import Subgraph, clusters, forward_of
 from pipeviz.views.looks import LOOKS
-from pipeviz.views.marks import failure_mark
-from pipeviz.views.names import shortened_name
+from pipeviz.views.marks import mark
 
 _MAX_NODES = 4000
 _NAME, _DETAIL, _LINE, _WIDEST = 11, 10, 13, 300
 
 
-def ops_block(graph: Graph, window: Window) -> Block:
-    """Every node of the window."""
-    if len(window.nodes) > _MAX_NODES:
+def ops_block(graph: Graph, subgraph: Subgraph) -> Block:
+    """Every node of the subgraph."""
+    if len(subgraph.nodes) > _MAX_NODES:
         raise ValueError(
-            f"{len(window.nodes):,} nodes are too many to read in one picture (the limit is "
+            f"{len(subgraph.nodes):,} nodes are too many to read in one picture (the limit is "
             f"{_MAX_NODES:,}); choose a part with stage= and microbatch=, use "
             'detail="modules", or save it as .dot'
         )
-    (layout,) = run_graphviz([_outline(window)])
-    return _block(graph, window, layout)
+    return _block(graph, subgraph, run_graphviz(_empty_boxes(subgraph)))
 
 
 def _lines(node: Node) -> list[str]:
@@ -45,45 +42,45 @@ def _size(node: Node) -> tuple[float, float]:
     return max(widths) + 16, _LINE * (1 + len(details)) + 8
 
 
-def _outline(window: Window) -> str:
-    """The window as one line of DOT, with empty boxes. Graphviz measures in 72ths of an inch."""
+def _empty_boxes(subgraph: Subgraph) -> str:
+    """The subgraph as DOT, with empty boxes. Graphviz measures in 72ths of an inch."""
     parts = ['ranksep=0.28 nodesep=0.22 node [shape=box fixedsize=true label=""]']
     parts.append("edge [arrowsize=0.6]")
-    for cell, members in clusters(window).items():
+    for cell, members in clusters(subgraph).items():
         boxes = []
         for index in members:
-            width, height = _size(window.nodes[index])
+            width, height = _size(subgraph.nodes[index])
             boxes.append(f"n{index} [width={width / 72:.3f} height={height / 72:.3f}]")
         if cell:
-            head = f'label="{cluster_title(cell)}" labeljust=l fontsize=14 margin=10'
+            head = f'label="task {forward_of(cell)}" labeljust=l fontsize=14 margin=10'
             boxes = [f"subgraph cluster_{cell[0]}_{cell[1]} {{", head, *boxes, "}"]
         parts += boxes
-    for number, (source, target, kind) in enumerate(dict.fromkeys(window.edges)):
-        if window.nodes[source].label == "order" and kind == "phony":
+    for number, (source, target, kind) in enumerate(dict.fromkeys(subgraph.edges)):
+        if subgraph.nodes[source].label == "order" and kind == "phony":
             # It climbs from the end of one task to the start of the next, which stands beside it.
             parts.append(f"n{target} -> n{source} [id={number} dir=back weight=0]")
         else:
             parts.append(f"n{source} -> n{target} [id={number}]")
-    return f"digraph {{ {' '.join(parts + _side_by_side(window))} }}"
+    return f"digraph {{ {' '.join(parts + _side_by_side(subgraph))} }}"
 
 
-def _side_by_side(window: Window) -> list[str]:
-    """An invisible row of pegs, from which the micro-batches hang in their order."""
+def _side_by_side(subgraph: Subgraph) -> list[str]:
+    """An invisible row of nodes, with edges that keep the micro-batches in their order."""
     tasks = {
         cell[1]: members
-        for cell, members in clusters(window).items()
-        if cell and cell[0] == window.stages[0]
+        for cell, members in clusters(subgraph).items()
+        if cell and cell[0] == subgraph.stages[0]
     }
     if len(tasks) < 2:
         return []
     return [
         "remincross=false node [width=0 height=0] edge [style=invis]",
-        f"{{ rank=same {' -> '.join(f'peg{microbatch}' for microbatch in tasks)} }}",
-        *(f"peg{microbatch} -> n{index}" for microbatch in tasks for index in tasks[microbatch]),
+        f"{{ rank=same {' -> '.join(f'head{microbatch}' for microbatch in tasks)} }}",
+        *(f"head{microbatch} -> n{index}" for microbatch in tasks for index in tasks[microbatch]),
     ]
 
 
-def _block(graph: Graph, window: Window, layout: dict[str, Any]) -> Block:
+def _block(graph: Graph, subgraph: Subgraph, layout: dict[str, Any]) -> Block:
     _, _, width, height = map(float, layout["bb"].split(","))
 
     def point(text: str) -> Point:
@@ -93,16 +90,14 @@ def _block(graph: Graph, window: Window, layout: dict[str, Any]) -> Block:
     placed = {each["name"]: each for each in layout.get("objects", ())}
     shapes: list[Shape] = []
     titles: list[Shape] = []
-    for cell in filter(None, clusters(window)):
+    for cell in filter(None, clusters(subgraph)):
         left, low, right, high = map(float, placed[f"cluster_{cell[0]}_{cell[1]}"]["bb"].split(","))
         ref = Ref(forward_of(cell), body=True)
         top = height - high
         shapes.append(Box(left, top, right - left, high - low, None, "memory", 8, ref=ref))
-        titles.append(
-            Text(left + 10, top + 13, cluster_title(cell), "muted", 11, ref=Ref(ref.task))
-        )
+        titles.append(Text(left + 10, top + 13, f"task {ref.task}", "muted", 11, ref=Ref(ref.task)))
 
-    edges = list(dict.fromkeys(window.edges))
+    edges = list(dict.fromkeys(subgraph.edges))
     for route in layout.get("edges", ()):
         if route.get("style") == "invis":
             continue
@@ -112,11 +107,11 @@ def _block(graph: Graph, window: Window, layout: dict[str, Any]) -> Block:
         edge = edges[int(route["id"])]
         shapes += edge_shapes(graph, edge, [*curve, curve[-1], tip, tip])
     failed = graph.failed_node
-    for index, node in window.nodes.items():
+    for index, node in subgraph.nodes.items():
         shapes += _node(index, node, *point(placed[f"n{index}"]["pos"]), index == failed)
     # A curve may swing out of the size that Graphviz reports.
     xs = [x for shape in shapes if isinstance(shape, Path) for x, _ in shape.points]
-    looks = set(map(look_of, window.nodes.values()))
+    looks = set(map(look_of, subgraph.nodes.values()))
     return Block(shapes + titles, min([0, *xs]), max([width, *xs]), 0, height, looks)
 
 
@@ -128,9 +123,9 @@ def _node(index: int, node: Node, x: float, y: float, has_failed: bool) -> list[
         size = _DETAIL if row else _NAME
         labels.append(Text(x, middle, line, look.text, size, "middle", bold=not row))
     task, tip = forward_task(node), node_tip([node])
-    mark = failure_mark(x - width / 2, y - height / 2) if has_failed else []
+    cross = mark("failure", x - width / 2, y - height / 2) if has_failed else []
     return [
         *tagged([look.box(x, y, width, height)], Ref(task, nodes=(index,), role="box"), tip),
         *tagged(labels, Ref(task, nodes=(index,), role="label"), tip),
-        *tagged(mark, Ref(task, nodes=(index,))),
+        *tagged(cross, Ref(task, nodes=(index,))),
     ]

@@ -7,54 +7,58 @@ from pipeviz.trace.saved_memory import saved_bytes
 from pipeviz.trace.wording import counted, format_bytes
 from pipeviz.views.captions import add_remarks, numbered, page_for
 from pipeviz.views.drawing.geometry import moved
-from pipeviz.views.drawing.lettering import text_width
+from pipeviz.views.drawing.lettering import name_range, shortened_name, text_width
 from pipeviz.views.drawing.page import MARGIN, Page, notice
 from pipeviz.views.drawing.shapes import Box, Drawing, Shape, Text
-from pipeviz.views.graph.contents import Contents, contents_of
 from pipeviz.views.graph.grid import Block, Grid, links_by_cell, links_in
 from pipeviz.views.graph.modules import modules_block
 from pipeviz.views.graph.ops import ops_block
 from pipeviz.views.graph.plumbing import handmade_block, plumbing_block
 from pipeviz.views.graph.style import edge_keys
+from pipeviz.views.graph.subgraph import Subgraph, cell_of
+from pipeviz.views.graph.task_graphs import TaskGraph, task_graphs
 from pipeviz.views.graph.tasks import task_block, task_keys, task_links, task_size
-from pipeviz.views.graph.window import Window, cell_of
 from pipeviz.views.looks import look_keys
-from pipeviz.views.marks import FAILURE_KEY, mark_keys
-from pipeviz.views.names import name_range, shortened_name
+from pipeviz.views.marks import mark_keys
 
 _MAX_TASKS = {"tasks": 2048, "plumbing": 512}
 _NARROWEST, _NAMES = 560, 100
-_DIRECTION = "Arrows follow the forward pass; gradients flow against them."
-_PIECES = (
+_DIRECTION_NOTE = "Arrows follow the forward pass; gradients flow against them."
+_STEP_NOTE = (
     "Each task is a separate graph: step hands its output to the next stage as a new leaf, "
     "and brings that leaf’s gradient back. The schedule keeps the order, not fork and join."
 )
-_GUESSED = "Modules are inferred from their weights; pv.record(model=…) sees them all."
-_CUT = (
+_GUESSED_NOTE = "Modules are inferred from their weights; pv.record(model=…) sees them all."
+_CUT_NOTE = (
     "The engine cut the graph between the stages. A handoff is drawn where a task’s new leaf has "
     "the shape of the previous stage’s output."
 )
-_UNJOINED = "Stage 0 has no joins: it takes only integers, and these cannot carry a gradient."
+_NO_JOINS_NOTE = "Stage 0 has no joins: it takes only integers, and these cannot carry a gradient."
 
 
 def graph_page(
-    run: Run, detail: str, window: Window, heading: bool, narrow: bool, module: str | None = None
+    run: Run,
+    detail: str,
+    subgraph: Subgraph,
+    module: str | None = None,
+    heading: bool = True,
+    narrow: bool = False,
 ) -> Drawing:
-    """The window's graph in one detail; without tasks, "tasks" is the same as "plumbing"."""
-    tasks = contents_of(run, window)
+    """The subgraph's graph in one detail; without tasks, "tasks" is the same as "plumbing"."""
+    tasks = task_graphs(run, subgraph)
     if tasks and detail in _MAX_TASKS:
-        return _grid_page(run, detail, window, tasks, heading, narrow)
-    if not window.nodes:
+        return _grid_page(run, detail, subgraph, tasks, heading, narrow)
+    if not subgraph.nodes:
         return notice("No autograd graph", _why_no_nodes(run))
     if detail == "ops":
-        block = ops_block(run.graph, window)
+        block = ops_block(run.graph, subgraph)
     elif detail == "modules":
-        block = modules_block(run, window, module)
-        parts = filter(None, [window.caption, module and f"inside {module}"])
-        window = replace(window, caption=", ".join(parts) or _totals(run))
+        block = modules_block(run, subgraph, module)
+        parts = filter(None, [subgraph.caption, module and f"inside {module}"])
+        subgraph = replace(subgraph, caption=", ".join(parts) or _totals(run))
     else:
-        block = handmade_block(run.graph, window.nodes, window.edges)
-    return _block_page(run, window, block, heading, detail)
+        block = handmade_block(run.graph, subgraph.nodes, subgraph.edges)
+    return _block_page(run, subgraph, block, heading, detail)
 
 
 def _totals(run: Run) -> str:
@@ -70,27 +74,27 @@ def _why_no_nodes(run: Run) -> str:
     return "Nothing was recorded. Call a pipeline, fork, join or a portal inside pv.record()."
 
 
-def _page(run: Run, window: Window, width: float, heading: bool) -> Page:
-    return page_for(run, max(width, _NARROWEST), "Autograd graph", window.caption, heading)
+def _page(run: Run, subgraph: Subgraph, width: float, heading: bool) -> Page:
+    return page_for(run, max(width, _NARROWEST), "Autograd graph", subgraph.caption, heading)
 
 
-def _block_page(run: Run, window: Window, block: Block, heading: bool, detail: str) -> Drawing:
-    page = _page(run, window, block.right - block.left + 2 * MARGIN, heading)
+def _block_page(run: Run, subgraph: Subgraph, block: Block, heading: bool, detail: str) -> Drawing:
+    page = _page(run, subgraph, block.right - block.left + 2 * MARGIN, heading)
     centre = (page.width - block.right - block.left) / 2
     page.shapes += moved(block.shapes, centre, page.y + 6 - block.top)
     page.y += block.bottom - block.top + 22
-    keys = edge_keys(run.graph, window.edges) + look_keys(block.looks - {"op"})
-    is_marked = any(isinstance(each, Box) and each.fill == "failure" for each in block.shapes)
-    page.legend(keys + [FAILURE_KEY] * is_marked)
-    page.note(_DIRECTION)
+    keys = edge_keys(run.graph, subgraph.edges) + look_keys(block.looks - {"op"})
+    has_failed = any(isinstance(each, Box) and each.fill == "failure" for each in block.shapes)
+    page.legend(keys + mark_keys(["failure"] * has_failed))
+    page.note(_DIRECTION_NOTE)
     if detail == "modules" and run.graph.calls and run.graph.calls_are_guessed:
-        page.note(_GUESSED)
+        page.note(_GUESSED_NOTE)
     add_remarks(page, run)
     return page.drawing()
 
 
 def _grid_page(
-    run: Run, detail: str, window: Window, tasks: list[Contents], heading: bool, narrow: bool
+    run: Run, detail: str, subgraph: Subgraph, tasks: list[TaskGraph], heading: bool, narrow: bool
 ) -> Drawing:
     if len(tasks) > _MAX_TASKS[detail]:
         raise ValueError(
@@ -98,7 +102,7 @@ def _grid_page(
             f"{_MAX_TASKS[detail]:,}); choose a part, such as stage=range(4), microbatch=range(8), "
             "or save the whole as .dot"
         )
-    every_link = links_in(window, {task.cell for task in tasks})
+    every_link = links_in(subgraph, {task.cell for task in tasks})
     links = [link for link in every_link if link.sideways or link.downwards]
     off_grid = len(every_link) - len(links)
     if detail == "tasks":
@@ -114,10 +118,10 @@ def _grid_page(
         blocks = {task.cell: plumbing_block(run.graph, task, at[task.cell]) for task in tasks}
         widest = max(block.right - block.left for block in blocks.values())
         grid = Grid(blocks, links, gutter=44, channel=max(48, 0.45 * widest))
-        edges, keys = window.edges, []
+        edges, keys = subgraph.edges, []
         frames = [Box(*grid.frame(cell), "panel", radius=8) for cell in blocks]
 
-    page = _page(run, window, _NAMES + grid.right + MARGIN + 10, heading)
+    page = _page(run, subgraph, _NAMES + grid.right + MARGIN + 10, heading)
     # Under `step`, the schedule says when a task runs, so its column does not.
     clocks = _clock_names(grid) if not (run.has_handoffs or run.is_marked) else []
     top = page.y + (30 if clocks else 14)
@@ -129,17 +133,17 @@ def _grid_page(
         + keys
         + edge_keys(run.graph, edges)
         + mark_keys(badge for task in tasks for badge in task.badges)
-        + [FAILURE_KEY] * any(task.failed for task in tasks)
+        + mark_keys("failure" for task in tasks if task.failed)
     )
-    page.note(_DIRECTION if window.nodes else _why_no_nodes(run))
+    page.note(_DIRECTION_NOTE if subgraph.nodes else _why_no_nodes(run))
     if run.has_handoffs:
-        page.note(_PIECES)
-    elif run.is_marked and any(edge.kind == "handoff" for edge in window.edges):
-        page.note(_CUT)
-    elif _starts_unjoined(run, window):
-        page.note(_UNJOINED)
+        page.note(_STEP_NOTE)
+    elif run.is_marked and any(edge.kind == "handoff" for edge in subgraph.edges):
+        page.note(_CUT_NOTE)
+    elif _lacks_first_joins(run, subgraph):
+        page.note(_NO_JOINS_NOTE)
     hidden = sum(
-        node.kind not in ("op", "leaf") and not cell_of(node) for node in window.nodes.values()
+        node.kind not in ("op", "leaf") and not cell_of(node) for node in subgraph.nodes.values()
     )
     for number, what in ((hidden, "plumbing node"), (off_grid, "edge")):
         if number:
@@ -148,10 +152,10 @@ def _grid_page(
     return page.drawing()
 
 
-def _starts_unjoined(run: Run, window: Window) -> bool:
+def _lacks_first_joins(run: Run, subgraph: Subgraph) -> bool:
     """Whether integer inputs leave stage 0 without the phony edges that later stages have."""
-    joined = {node.stage for node in window.nodes.values() if node.label == "order"}
-    if not joined or 0 in joined or 0 not in window.stages:
+    joined = {node.stage for node in subgraph.nodes.values() if node.label == "order"}
+    if not joined or 0 in joined or 0 not in subgraph.stages:
         return False
     first = next((event for event in run.events if event.kind == "forward"), None)
     dtypes = first.details.get("input_dtypes") if first else None

@@ -8,25 +8,24 @@ from pipeviz.trace.graph import Edge, Graph, Node
 from pipeviz.trace.ordering import topological
 from pipeviz.trace.wording import counted
 from pipeviz.views.drawing.geometry import ARROW, flowing, tagged
-from pipeviz.views.drawing.lettering import shortened, text_width
+from pipeviz.views.drawing.lettering import shortened, shortened_name, text_width
 from pipeviz.views.drawing.shapes import Point, Ref, Role, Text
-from pipeviz.views.graph.contents import Contents
 from pipeviz.views.graph.crossings import with_few_crossings
 from pipeviz.views.graph.folding import fold
 from pipeviz.views.graph.grid import Block, Link
 from pipeviz.views.graph.layered_layout import Arc, Vertex, along_main_line
 from pipeviz.views.graph.style import edge_shapes, node_tip
+from pipeviz.views.graph.task_graphs import TaskGraph
 from pipeviz.views.looks import LOOKS
-from pipeviz.views.marks import MARK, failure_mark, mark, meaning
-from pipeviz.views.names import shortened_name
+from pipeviz.views.marks import MARK, mark, meaning
 
 _MAX_BOXES = 400  # in one task, or in code without a pipeline
 _HEIGHT, _PITCH, _TEXT, _MAIN_WIDTH = 20, 36, 11, 74
-_ASIDE = ("recompute", "portal_blue", "portal_copy", "portal_orange")
+_SIDE_KINDS = ("recompute", "portal_blue", "portal_copy", "portal_orange")  # off the main line
 _NAMES = {"portal_blue": "Blue", "portal_copy": "Copy", "portal_orange": "Orange"}
 
 
-def plumbing_block(graph: Graph, task: Contents, links: Sequence[Link]) -> Block:
+def plumbing_block(graph: Graph, task: TaskGraph, links: Sequence[Link]) -> Block:
     """A task's nodes, with its layers at (0, 0) so that they line up along the row."""
     name = f"F{task.cell[1]}"
     if task.nodes:
@@ -42,7 +41,7 @@ def plumbing_block(graph: Graph, task: Contents, links: Sequence[Link]) -> Block
         block.shapes += tagged(mark(badge, x, MARK * place), Ref(task.name), meaning(badge))
         block.right = max(block.right, x + MARK / 2)
     if task.failed:
-        block.shapes += tagged(failure_mark(-_MAIN_WIDTH / 2, 0), Ref(task.name))
+        block.shapes += tagged(mark("failure", -_MAIN_WIDTH / 2, 0), Ref(task.name))
     return block
 
 
@@ -55,7 +54,7 @@ class _Folded:
     """The boxes of one task, or of code outside a pipeline if `task` is None."""
 
     def __init__(
-        self, graph: Graph, nodes: Mapping[int, Node], edges: Sequence[Edge], task: Contents | None
+        self, graph: Graph, nodes: Mapping[int, Node], edges: Sequence[Edge], task: TaskGraph | None
     ) -> None:
         self._graph, self._edges, self._task = graph, edges, task
         groups = fold(nodes, edges, one_task=task is not None)
@@ -75,7 +74,8 @@ class _Folded:
         }
 
     def _vertex(self, group: list[int]) -> Vertex:
-        is_aside = self._graph.nodes[group[0]].kind in _ASIDE or group[0] in self._phony_leaves
+        first = group[0]
+        is_aside = self._graph.nodes[first].kind in _SIDE_KINDS or first in self._phony_leaves
         width = text_width(self._label(group), _TEXT, bold=group is self._layers) + 10
         if not self._task:
             return Vertex(max(width + 8, 44), 0.1 if is_aside else 1.1)
@@ -139,10 +139,10 @@ class _Folded:
         for edge in inner.values():
             # A portal's hidden path would lie under the phony that joins the same two boxes.
             aside = 14 if edge.kind == "portal" and len(routes[edge]) == 2 else 0
-            points = [(x + aside, y) for x, y in self._along(routes[edge])]
+            points = [(x + aside, y) for x, y in self._waypoints(routes[edge])]
             block.shapes += edge_shapes(self._graph, edge, flowing(points))
         for link in links:
-            block.waypoints[link] = self._way(link, routes.get(link, []), links)
+            block.waypoints[link] = self._waypoints_of(link, routes.get(link, []), links)
         for vertex, group in self._groups.items():
             self._draw(block, vertex, group)
         return block
@@ -150,7 +150,7 @@ class _Folded:
     def _end_of(self, link: Link) -> Vertex:
         return self._vertices.get(link.edge.source) or self._vertices[link.edge.target]
 
-    def _way(self, link: Link, route: list[Vertex], links: Sequence[Link]) -> list[Point]:
+    def _waypoints_of(self, link: Link, route: list[Vertex], links: Sequence[Link]) -> list[Point]:
         vertex, leaves = self._end_of(link), link.edge.source in self._vertices
         if link.sideways:
             return [(vertex.x + vertex.width / 2 * (1 if leaves else -1), self._y(vertex))]
@@ -160,9 +160,9 @@ class _Folded:
             return [(x, self._y(vertex) + _HEIGHT / 2 * (1 if leaves else -1))]
         outer = route[-1] if leaves else route[0]
         beyond = (outer.x, self._y(outer) + _HEIGHT / 2 * (1 if leaves else -1))
-        return [*self._along(route), beyond] if leaves else [beyond, *self._along(route)]
+        return [*self._waypoints(route), beyond] if leaves else [beyond, *self._waypoints(route)]
 
-    def _along(self, route: list[Vertex]) -> list[Point]:
+    def _waypoints(self, route: list[Vertex]) -> list[Point]:
         """Waypoints that leave each vertex and meet the next, at the points nearest each other."""
         points: list[Point] = []
         for start, end in pairwise(route):

@@ -8,10 +8,10 @@ from pipeviz.views.drawing.geometry import diamond, disc, tagged
 from pipeviz.views.drawing.lettering import text_width
 from pipeviz.views.drawing.page import Key
 from pipeviz.views.drawing.shapes import Box, Ref, Role, Shape, Text
-from pipeviz.views.graph.contents import Contents
 from pipeviz.views.graph.grid import Block, Link
+from pipeviz.views.graph.task_graphs import TaskGraph
 from pipeviz.views.looks import LOOKS
-from pipeviz.views.marks import MARK, failure_mark, mark, mark_keys, meaning
+from pipeviz.views.marks import MARK, PORTALS, mark, mark_keys, meaning
 
 _PORT = 14  # between two portals on an edge of the box
 
@@ -27,15 +27,15 @@ class Size(NamedTuple):
     channel: float
 
 
-_ROOMY = Size(width=76, height=42, text=13, diamond=6.5, gutter=52, channel=56)
-_MIDDLING = Size(width=52, height=34, text=12, diamond=5.5, gutter=34, channel=44)
-_COMPACT = Size(width=34, height=26, text=10, diamond=3.5, gutter=20, channel=32)
+_LARGE = Size(width=76, height=42, text=13, diamond=6.5, gutter=52, channel=56)
+_MEDIUM = Size(width=52, height=34, text=12, diamond=5.5, gutter=34, channel=44)
+_SMALL = Size(width=34, height=26, text=10, diamond=3.5, gutter=20, channel=32)
 
 
-def task_size(tasks: Sequence[Contents], narrow: bool) -> Size:
+def task_size(tasks: Sequence[TaskGraph], narrow: bool) -> Size:
     """One size for all boxes: smaller when there are many, and wide enough for every port."""
     columns = len({sum(task.cell) for task in tasks})
-    size = _ROOMY if columns <= (4 if narrow else 8) else _MIDDLING if columns <= 16 else _COMPACT
+    size = _LARGE if columns <= (4 if narrow else 8) else _MEDIUM if columns <= 16 else _SMALL
     needs = [size.width]
     for task in tasks:
         needs += [
@@ -43,12 +43,12 @@ def task_size(tasks: Sequence[Contents], narrow: bool) -> Size:
             _PORT * len(_portals(task, "portal_blue")) + 18,
             _PORT * len(_portals(task, "portal_orange")) + 12 + MARK * max(len(task.badges), 0.5),
         ]
-    two_lines = size is _MIDDLING and any(task.clock is not None for task in tasks)
-    return size._replace(width=max(needs), height=_ROOMY.height if two_lines else size.height)
+    two_lines = size is _MEDIUM and any(task.clock is not None for task in tasks)
+    return size._replace(width=max(needs), height=_LARGE.height if two_lines else size.height)
 
 
 def task_links(links: list[Link]) -> list[Link]:
-    """One link for all that two tasks exchange: each skip's hidden path, and the main lane."""
+    """One link for all that two tasks exchange: each skip's hidden path, and one for the rest."""
     hidden = {link.edge.source for link in links if link.edge.kind == "portal"}
     kept = {}
     for link in links:
@@ -59,7 +59,7 @@ def task_links(links: list[Link]) -> list[Link]:
     return list(kept.values())
 
 
-def task_block(task: Contents, links: list[Link], size: Size) -> Block:
+def task_block(task: TaskGraph, links: list[Link], size: Size) -> Block:
     """A task's box, with its ports."""
     right, bottom = size.width / 2, size.height / 2
     block = Block(_body(task, size), -right, right, -bottom, bottom, {task.look})
@@ -101,11 +101,11 @@ def task_block(task: Contents, links: list[Link], size: Size) -> Block:
         badge = mark(name, right - 2 - MARK * place, -bottom)
         block.shapes += tagged(badge, Ref(task.name), meaning(name))
     if task.failed:
-        block.shapes += tagged(failure_mark(right, bottom), Ref(task.name))
+        block.shapes += tagged(mark("failure", right, bottom), Ref(task.name))
     return block
 
 
-def _body(task: Contents, size: Size) -> list[Shape]:
+def _body(task: TaskGraph, size: Size) -> list[Shape]:
     look = LOOKS[task.look]
     box, colour = look.box(0, 0, size.width, size.height), look.text
     clock = f"clock {task.clock}"
@@ -123,14 +123,14 @@ def _leaf_port(x: float, y: float) -> Box:
     return disc(x, y, 4, "background", "data", weight=1.3)
 
 
-def _portals(task: Contents, kind: str, links: Sequence[Link] = ()) -> list[tuple[int, Node]]:
+def _portals(task: TaskGraph, kind: str, links: Sequence[Link] = ()) -> list[tuple[int, Node]]:
     """A task's blue or orange portals, in the order of their links."""
     order = {end: place for place, link in enumerate(links) for end in link.edge[:2]}
     found = [(index, node) for index, node in task.nodes.items() if node.kind == kind]
     return sorted(found, key=lambda portal: order.get(portal[0], -1))
 
 
-def task_keys(tasks: Sequence[Contents], links: Sequence[Link]) -> list[Key]:
+def task_keys(tasks: Sequence[TaskGraph], links: Sequence[Link]) -> list[Key]:
     """The legend's entries for the ports."""
     keys = []
     kinds = {node.kind for task in tasks for node in task.nodes.values() if node.label == "order"}
@@ -139,7 +139,7 @@ def task_keys(tasks: Sequence[Contents], links: Sequence[Link]) -> list[Key]:
             keys.append(Key([diamond(0, 0, 6, LOOKS[kind].fill, LOOKS[kind].stroke)], kind))
     if not any(link.edge.kind == "portal" for link in links):  # else that line explains its ends
         ends = (node.kind for task in tasks for node in task.nodes.values())
-        keys += mark_keys(end for end in ends if end in ("portal_blue", "portal_orange"))
+        keys += mark_keys(end for end in ends if end in PORTALS)
     if any(link.edge.kind == "handoff" for link in links):
-        keys.append(Key([_leaf_port(0, 0)], "leaf: a piece begins"))
+        keys.append(Key([_leaf_port(0, 0)], "new leaf: the graph is cut"))
     return keys

@@ -1,14 +1,16 @@
 """The cut: a row for each stage with its blocks, and between the rows what crosses."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from pipeviz.trace.cut import Block, Crossing, Cut
 from pipeviz.trace.wording import counted, format_bytes
 from pipeviz.views.drawing.geometry import moved
-from pipeviz.views.drawing.lettering import shortened, text_width
+from pipeviz.views.drawing.lettering import in_lines, shortened, text_width
 from pipeviz.views.drawing.page import MARGIN, WIDTH, Key, Page, fill_key
 from pipeviz.views.drawing.shapes import Box, Drawing, Shape, Text
-from pipeviz.views.lines import line, line_key
+from pipeviz.views.looks import line, line_key
+from pipeviz.views.marks import mark
 from pipeviz.views.model.blocks import block_shapes
 from pipeviz.views.model.figures import (
     bytes_of,
@@ -19,21 +21,20 @@ from pipeviz.views.model.figures import (
     work_of,
 )
 from pipeviz.views.model.skips import Skips
-from pipeviz.views.portals.rows import lives_disc
 
 _BLOCKS = MARGIN + 74  # where the blocks begin, after the stage's name
-_BAR, _COLUMN = 62, 142  # the longest bar, and a bar with its figure
+_BAR, _COLUMN = 62, 150  # the longest bar, and a bar with its figure
 _PADDING, _LINE = 5, 15
 _WIDTH_PER_STAGE, _WIDEST = 135, 1380  # a taller picture is wider too, to suit a slide
 _MOST_TENSORS = 8
-_ROOMY = 8  # stages up to which a block takes two lines
+_FEW_STAGES = 8  # with more, a block gets one line and not two
 
 
 def model_drawing(cut: Cut) -> Drawing:
     """The shapes of `plot_model`."""
     stages = [[each for each in cut.blocks if each.stage == j] for j in range(len(cut.devices))]
     work = [work_of(blocks) or 0 for blocks in stages] if work_of(cut.blocks) is not None else []
-    compact = len(stages) > _ROOMY
+    compact = len(stages) > _FEW_STAGES
     skips = Skips([each for each in cut.crossings if each.is_skip])
     rows_width = max(min(_WIDTH_PER_STAGE * len(stages), _WIDEST - skips.width), WIDTH)
     right = rows_width - MARGIN  # where a row ends; the skips run further right
@@ -76,7 +77,7 @@ def model_drawing(cut: Cut) -> Drawing:
 def _subtitle(cut: Cut) -> str:
     parts = [counted(len(cut.blocks), "block")]
     if len(set(cut.devices)) == 1:
-        parts.append(f"on {cut.devices[0]}")
+        parts.append(f"on {cut.devices[0].replace('cpu', 'CPU')}")
     if cut.rows is not None:
         parts.append(f"work and bytes for a batch of {counted(cut.rows, 'row')}")
     return " · ".join(parts)
@@ -143,13 +144,8 @@ def _tensor_lines(crossings: Sequence[Crossing], width: float) -> list[str]:
     parts = [with_bytes(tensor_name(each), each.bytes if ranked[1:] else None) for each in shown]
     if rest:
         parts.append(with_bytes(f"{len(rest)} more", bytes_of(rest)))
-    lines = parts[:1]
-    for part in parts[1:]:
-        if text_width(longer := f"{lines[-1]} · {part}", 11) <= width:
-            lines[-1] = longer
-        else:
-            lines.append(part)
-    return lines
+    width_of = partial(text_width, size=11)
+    return list(map(" · ".join, in_lines(parts, width_of, width, width_of(" · "))))
 
 
 def _keys(cut: Cut) -> list[Key]:
@@ -160,8 +156,8 @@ def _keys(cut: Cut) -> list[Key]:
     if any(not each.is_skip for each in cut.crossings):
         keys.append(line_key("data", "copied to the next stage"))
     if any(each.is_skip for each in cut.crossings):
-        keys.append(Key(lives_disc("blue", 0, 0, None), "a skip enters its portal"))
-        keys.append(Key(lives_disc("orange", 0, 0, None), "a skip leaves its portal"))
+        keys.append(Key(mark("portal_blue", 0, 0), "a skip enters its portal"))
+        keys.append(Key(mark("portal_orange", 0, 0), "a skip leaves its portal"))
     return keys
 
 

@@ -7,10 +7,9 @@ from typing import NamedTuple
 from pipeviz.trace.cut import Block
 from pipeviz.trace.wording import counted, format_bytes
 from pipeviz.views.drawing.geometry import moved
-from pipeviz.views.drawing.lettering import shortened, text_width
+from pipeviz.views.drawing.lettering import in_lines, shortened, shortened_range, text_width
 from pipeviz.views.drawing.shapes import Box, Shape, Text
 from pipeviz.views.model.figures import format_work, work_of
-from pipeviz.views.names import shortened_range
 
 _GAP, _INSET = 5, 7
 _WIDEST_NAME, _WIDEST_TYPE = 210, 150
@@ -50,13 +49,8 @@ def block_shapes(blocks: Sequence[Block], width: float, compact: bool) -> tuple[
 
 
 def _lines(groups: Sequence[Group], width: float, compact: bool) -> list[list[_Tile]]:
-    lines: list[list[_Tile]] = []
-    for tile in (_tile(group, width, compact) for group in groups):
-        if lines and sum(each.width + _GAP for each in lines[-1]) + tile.width <= width:
-            lines[-1].append(tile)
-        else:
-            lines.append([tile])
-    return lines
+    tiles = (_tile(group, width, compact) for group in groups)
+    return in_lines(tiles, lambda tile: tile.width, width, _GAP)
 
 
 def _repeats_together(blocks: Sequence[Block]) -> list[Group]:

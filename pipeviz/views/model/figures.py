@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pipeviz.trace.cut import Block, Crossing
 from pipeviz.trace.wording import format_bytes
-from pipeviz.views.names import shortened_name
+from pipeviz.views.drawing.lettering import shortened_name
 
 _WIDEST_NAME = 170
 

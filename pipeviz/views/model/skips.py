@@ -8,13 +8,14 @@ from msgspec.structs import replace
 
 from pipeviz.trace.cut import Crossing
 from pipeviz.trace.wording import counted
-from pipeviz.views.drawing.geometry import disc, rounded
+from pipeviz.views.drawing.geometry import rounded
 from pipeviz.views.drawing.lettering import text_width
 from pipeviz.views.drawing.shapes import Shape, Text
-from pipeviz.views.lines import line
+from pipeviz.views.looks import line
+from pipeviz.views.marks import mark
 from pipeviz.views.model.figures import bytes_of, listing, tensor_name, with_bytes
 
-_PORT, _TRACK, _DISC = 19, 13, 5  # between two ends on a row; between two tracks; an end's radius
+_PORT, _TRACK = 19, 13  # between two ends on a row, and between two tracks
 _MOST_ALIKE = 3  # more skips than this between the same two stages share a line
 
 
@@ -62,8 +63,8 @@ class Skips:
             own = [
                 Text(edge + 12, start - 8.5, route.label, size=11),
                 *line("portal", rounded([(edge, start), (x, start), (x, end), (edge, end)], 8)),
-                disc(edge, start, _DISC, "background", "blue", weight=2),
-                disc(edge, end, _DISC, "orange", "orange", weight=2),
+                *mark("portal_blue", edge, start, 7),
+                *mark("portal_orange", edge, end, 7),
             ]
             shapes += [replace(shape, tip=route.tip) for shape in own]
         return shapes

@@ -3,22 +3,20 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from pipeviz.trace.axes import check_axis
 from pipeviz.trace.run import Run
 from pipeviz.trace.trace import Trace
 from pipeviz.trace.wording import counted, format_bytes, run_title
 from pipeviz.views.captions import add_remarks, axis_for, axis_note, numbered, page_for, run_of
-from pipeviz.views.drawing.lettering import shortened, text_width
+from pipeviz.views.charts import RULER, ruler
+from pipeviz.views.drawing.lettering import shortened, shortened_name, text_width
 from pipeviz.views.drawing.page import MARGIN, WIDTH, Key, Page, fill_key, notice
 from pipeviz.views.drawing.picture import Picture
 from pipeviz.views.drawing.shapes import Box, Drawing, Path, Text, TimeScale
-from pipeviz.views.graph.window import Choice, chosen
+from pipeviz.views.graph.subgraph import Choice, chosen
 from pipeviz.views.labelling import Labelling
-from pipeviz.views.lines import line_key
-from pipeviz.views.names import shortened_name
+from pipeviz.views.looks import line_key
 from pipeviz.views.portals.journeys import Journey, events_by_portal, journeys_of
 from pipeviz.views.portals.rows import add_journey, add_steps, lives_disc
-from pipeviz.views.ruler import RULER, ruler
 from pipeviz.views.timeline.lanes import kind_keys
 
 _LEFT = 124
@@ -53,8 +51,7 @@ def portals_drawing(
     microbatch: Choice = None,
 ) -> Drawing:
     """The portal picture's shapes: for each skip, one row per micro-batch."""
-    run = run_of(trace, "plot_portals")
-    check_axis(axis)
+    run = trace.run
     journeys = journeys_of(run, trace.tasks(axis))
     drawn = {journey.portal for journey in journeys}
     others = {n: events for n, events in events_by_portal(run).items() if n not in drawn}
@@ -96,7 +93,7 @@ def _shown(journeys: list[Journey], microbatch: Choice) -> list[Journey]:
     if not journeys:
         return []
     numbers = chosen("microbatch", microbatch, {journey.microbatch for journey in journeys})
-    skips = len({(journey.skip, journey.stages, journey.namesake) for journey in journeys})
+    skips = len({(journey.skip, journey.stages, journey.occurrence) for journey in journeys})
     if microbatch is None and len(numbers) > (each := max(1, min(6, _ROWS // skips))):
         numbers = numbers[: each - 1] + numbers[-1:]
     wanted = set(numbers)
@@ -112,7 +109,7 @@ def _shown(journeys: list[Journey], microbatch: Choice) -> list[Journey]:
 def _add_skips(page: Page, trace: Trace, axis: str, journeys: Sequence[Journey]) -> TimeScale:
     by_skip = defaultdict(list)
     for journey in journeys:
-        by_skip[journey.stages, journey.skip, journey.namesake].append(journey)
+        by_skip[journey.stages, journey.skip, journey.occurrence].append(journey)
     summary, behind = trace.summary(axis), len(page.shapes)
     top = page.y = page.y + RULER
     span = 0, summary.makespan or 1, _LEFT, page.width - MARGIN - 8

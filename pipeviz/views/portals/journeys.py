@@ -26,7 +26,7 @@ class Journey:
 
     `stages` are those that it visited, `lives` what its portal had left after blue and after
     orange, and `stays` the (stage, start, end) for which a stage kept one of its `storages` alive.
-    Namespaces let skips share a name: `namesake` numbers those that share their stages too.
+    Namespaces let skips share a name: `occurrence` numbers those that share their stages too.
     """
 
     skip: str
@@ -35,7 +35,7 @@ class Journey:
     portal: int | None = None
     lives: tuple[int, ...] = ()
     bytes: int | None = None
-    namesake: int = 0
+    occurrence: int = 0
     storages: set[int] = field(default_factory=set)
     tasks: list[Task] = field(default_factory=list)
     forward: list[Hop] = field(default_factory=list)
@@ -77,7 +77,7 @@ def journeys_of(run: Run, tasks: Sequence[Task]) -> list[Journey]:
         journey.tasks = [task for stage in stages for task in tasks_at[stage, microbatch]]
         journey.forward = hops(microbatch, stages, "F")
         journey.backward = hops(microbatch, stages[::-1], "BI") if has_gradient else []
-        journey.namesake = seen[journey.skip, microbatch, stages]
+        journey.occurrence = seen[journey.skip, microbatch, stages]
         seen[journey.skip, microbatch, stages] += 1
         if journey.portal is not None:
             journey.storages = _storages(journey, named[f"skip {journey.skip}", microbatch])
@@ -92,9 +92,9 @@ def _storages(journey: Journey, named: list[Holding]) -> set[int]:
     source, destination = journey.stages
     popped = Moment(Action(destination, "F", journey.microbatch), "start")
     sent = [held for held in named if held.stage == source and held.until == popped]
-    if journey.namesake >= len(sent):
+    if journey.occurrence >= len(sent):
         return set()
-    own = sent[journey.namesake]
+    own = sent[journey.occurrence]
     arrived = [held for held in named if held.since == popped]
     if any(held.storage == own.storage for held in arrived):  # both stages are on one device
         return {own.storage}
@@ -145,8 +145,8 @@ def _carried(run: Run) -> Iterator[tuple[Journey, bool]]:
             journey.stages += (stage,)
             arrived[stage, microbatch, name, goal].append(journey)
             for moment in (sent, taken):  # both list their skips in the copy's order
-                if namesakes := held_at[f"skip {name}", moment]:
-                    held = namesakes.pop(0)
+                if holdings := held_at[f"skip {name}", moment]:
+                    held = holdings.pop(0)
                     journey.storages.add(held.storage)
                     journey.bytes = held.bytes
     return ((each, (each.stages[-1], each.microbatch) in returned) for each in journeys)

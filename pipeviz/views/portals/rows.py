@@ -11,7 +11,7 @@ from pipeviz.views.drawing.lettering import text_width
 from pipeviz.views.drawing.page import MARGIN, Page
 from pipeviz.views.drawing.shapes import Box, Point, Ref, Shape, Text, TimeScale
 from pipeviz.views.drawing.theme import TASK_ROLES
-from pipeviz.views.lines import line
+from pipeviz.views.looks import line
 from pipeviz.views.portals.journeys import Hop, Journey
 
 _LANE, _GAP, _BOX, _DISC, _STEP = 22, 24, 16, 7.5, 104

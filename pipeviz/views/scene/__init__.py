@@ -1,7 +1,7 @@
 """A scene is all that the explorer shows of a trace, worked out here and packed for the browser.
 
 It holds columns, not objects, and each distinct sentence once, so that 131,072 tasks stay small.
-``web/run.js`` reads it.
+``web/scene.d.ts`` describes it.
 """
 
 import gzip
@@ -24,9 +24,8 @@ from pipeviz.views.labelling import PLAIN, Labelling
 from pipeviz.views.scene.axis import axis_columns
 from pipeviz.views.scene.diagrams import diagnosis_diagrams, graph_diagrams
 from pipeviz.views.scene.events import Table, event_columns, portal_notes, visit_columns
-from pipeviz.views.scene.legend import marks_and_keys
 from pipeviz.views.scene.modules import folded_graphs
-from pipeviz.views.scene.overlays import special_tasks
+from pipeviz.views.scene.timeline import marks_and_keys, special_tasks
 
 # Earlier passes come along while there are at most this many, with this many events in all.
 _MAX_PASSES = 8

@@ -15,7 +15,7 @@ from pipeviz.trace.wording import format_time
 from pipeviz.views.labelling import Labelling
 from pipeviz.views.scene.diagrams import time_diagrams
 from pipeviz.views.scene.events import Table
-from pipeviz.views.scene.overlays import overlay_columns
+from pipeviz.views.scene.timeline import overlay_columns
 
 _PER_EVENT = ("start", "end", "headline", "reason", "other", "wait", "blocker", "needs")
 

@@ -31,12 +31,8 @@ def _diagram(draw: Callable[[], Drawing], labelling: Labelling) -> Diagram:
         drawing = draw()
     except ValueError as error:  # a layout's way of saying that it would be unreadable
         return {"notice": f"Not drawn: {error}"}
-    return {"svg": scene_svg(drawing, labelling), "scale": drawing.scale}
-
-
-def scene_svg(drawing: Drawing, labelling: Labelling) -> str:
-    """A drawing in the page's colours and the reader's numbers. The page has the title."""
-    return to_svg(labelling.renumbered(drawing), CSS_VARIABLES)
+    # The explorer has the title, and its page has the colours.
+    return {"svg": to_svg(labelling.renumbered(drawing), CSS_VARIABLES), "scale": drawing.scale}
 
 
 def time_diagrams(trace: Trace, axis: str, labelling: Labelling) -> dict[str, Diagram]:

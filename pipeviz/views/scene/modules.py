@@ -19,7 +19,7 @@ from pipeviz.views.graph.modules import layout_of, with_calls
 from pipeviz.views.graph.modules.labels import relative
 from pipeviz.views.graph.modules.layout import Canvas
 from pipeviz.views.graph.modules.tree import Fold, ModuleTree
-from pipeviz.views.graph.window import Cell, cell_of, forward_of, window_on
+from pipeviz.views.graph.subgraph import Cell, cell_of, forward_of, subgraph_of
 
 _MAX_GROUPS = 48  # of equal tasks
 _MAX_PAGES = 400
@@ -34,7 +34,7 @@ def folded_graphs(trace: Trace) -> dict[str, Any] | None:
     pages, roots = _Pages(), dict[str, tuple[int | None, list[int]]]()
     if not trace.tasks():
         model = run.settings.get("model", "")
-        tree = ModuleTree(with_calls(run), window_on(run, None, None), model, pages.signatures)
+        tree = ModuleTree(with_calls(run), subgraph_of(run, None, None), model, pages.signatures)
         roots[""] = pages.number(tree, tree.root), tree.nodes
     else:
         groups = _tasks_alike(run)
@@ -49,7 +49,7 @@ def _shared_root(
     run: Run, graph: Graph, group: list[tuple[Cell, list[int]]], pages: "_Pages"
 ) -> dict[str, tuple[int | None, list[int]]]:
     """The first task is folded. The others put their own nodes in its nodes' places."""
-    tree = ModuleTree(graph, window_on(run, *group[0][0]), signatures=pages.signatures)
+    tree = ModuleTree(graph, subgraph_of(run, *group[0][0]), signatures=pages.signatures)
     page, place = pages.number(tree, tree.root), {node: at for at, node in enumerate(group[0][1])}
     return {forward_of(cell): (page, [own[place[n]] for n in tree.nodes]) for cell, own in group}
 
@@ -82,11 +82,12 @@ class _Pages:
         layout.draw(canvas, _MARGIN, _MARGIN)
         size = layout.width + 2 * _MARGIN, layout.height + 2 * _MARGIN
 
-        def submodule(inner: Fold) -> tuple[str, int | None, int, int]:
+        def submodule(inner: Fold) -> dict[str, Any]:
             start = inner.start - fold.start
             name = inner.kind == "module" and (relative(inner.name, fold.name) or inner.type)
             name = name or f"nodes {start + 1}–{start + inner.size}"
-            return name, self.number(tree, inner), start, inner.size
+            page = self.number(tree, inner)
+            return {"name": name, "page": page, "offset": start, "size": inner.size}
 
         return {
             "svg": to_svg(Drawing(*size, tuple(canvas.shapes), "Autograd graph"), CSS_VARIABLES),

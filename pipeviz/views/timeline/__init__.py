@@ -5,7 +5,6 @@ from math import isfinite
 from typing import TYPE_CHECKING
 
 from pipeviz.schedules.deadlock import DeadlockError
-from pipeviz.trace.axes import check_axis
 from pipeviz.trace.memory import Curve, memory_curves
 from pipeviz.trace.simulation import simulate
 from pipeviz.trace.trace import Trace
@@ -19,16 +18,15 @@ from pipeviz.views.captions import (
     page_for,
     run_of,
 )
+from pipeviz.views.charts import LABELS, RULER, memory_areas, ruler
 from pipeviz.views.drawing.page import MARGIN, Key, fill_key
 from pipeviz.views.drawing.picture import Picture
-from pipeviz.views.drawing.shapes import Drawing, Shape, TimeScale
+from pipeviz.views.drawing.shapes import Drawing, TimeScale
 from pipeviz.views.drawing.theme import theme_named
 from pipeviz.views.labelling import Labelling
-from pipeviz.views.ruler import LABELS, RULER, ruler
-from pipeviz.views.steps import step_area, visible_steps
 from pipeviz.views.timeline.deadlock import Deadlock
 from pipeviz.views.timeline.lanes import FOLDED_NOTE, Lanes, lane_names, width_for
-from pipeviz.views.timeline.overlays import VERSION_ROW, Frame, has_versions
+from pipeviz.views.timeline.overlays import VERSION_ROW, LaneFrame, has_versions
 from pipeviz.views.timeline.sequence import sequence_drawing
 
 if TYPE_CHECKING:
@@ -36,7 +34,7 @@ if TYPE_CHECKING:
 
 Span = tuple[float, float]
 
-_MOST_STRIPS = 16  # with more ranks, there is no room for their memory
+_MOST_STRIPS = 16  # with more ranks, there is no room for a strip of memory above each
 _NARROWEST_TASK, _WIDEST_TASK = 20, 56  # pixels, before a deadlock
 
 
@@ -94,9 +92,7 @@ def timeline_drawing(
 
     A micro-batch in flight on one stage counts as `stage_share`.
     """
-    run = run_of(trace, "plot_timeline")
-    check_axis(axis)
-    tasks = trace.tasks(axis)
+    run, tasks = trace.run, trace.tasks(axis)
     if not tasks and not run.stuck:
         return sequence_drawing(run) if run.events else no_tasks(run)
     summary = trace.summary(axis)
@@ -127,17 +123,18 @@ def timeline_drawing(
         right = min(right - deadlock.width, LABELS + 1 + _WIDEST_TASK * len(tasks))
     scale = TimeScale(start, end, LABELS, right, top, tops[-1] + height + versions + 4)
     page.shapes += ruler(scale, summary.axis.unit) if tasks else []
-    page.shapes += lane_names(run, tops, height, LABELS - 4)
-    if most:
-        page.shapes += [_strip(c, scale, tops[c.rank] - 2, strip / most) for c in curves]
-    lanes = Lanes(run, tasks, scale, tops, height, versions=bool(versions), transfer=transfer)
-    stuck, stuck_keys = deadlock.overlay(Frame(scale, tops, height)) if deadlock else ([], [])
+    frame = LaneFrame(scale, tops, height)
+    page.shapes += lane_names(run, frame)
+    for curve in curves if most else ():
+        y = tops[curve.rank] - 2
+        page.shapes += memory_areas(curve, {"memory": curve.totals}, scale, y, strip / most)
+    lanes = Lanes(run, tasks, frame, versions=bool(versions), transfer=transfer)
+    stuck, stuck_keys = deadlock.overlay(frame) if deadlock else ([], [])
     page.shapes += lanes.shapes + stuck
 
     page.y = scale.bottom + 10
-    page.legend(
-        lanes.legend() + stuck_keys + ([_strip_key(curves[0], most, stage_share)] if most else [])
-    )
+    strip_keys = [_strip_key(curves[0], most, stage_share)] if most else []
+    page.legend(lanes.keys + stuck_keys + strip_keys)
     if tasks:
         page.note(axis_note(summary.axis))
     if lanes.folded:
@@ -170,12 +167,6 @@ def _span(window: Span | None, makespan: float, unit: str) -> Span:
             f"{format_time(makespan, unit)}: give (start, end) in {unit}"
         )
     return start, end
-
-
-def _strip(curve: Curve, scale: TimeScale, floor: float, per_unit: float) -> Shape:
-    lefts, indices = zip(*visible_steps(curve, scale), strict=True)
-    highs = [floor - curve.totals[index] * per_unit for index in indices]
-    return step_area(lefts, scale.right, [floor] * len(lefts), highs, "memory")
 
 
 def _strip_key(curve: Curve, most: int, stage_share: float) -> Key:

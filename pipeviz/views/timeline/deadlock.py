@@ -1,19 +1,21 @@
 """Where a schedule sticks: the actions that never run, and the circle in which they wait."""
 
 from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 
 from pipeviz.schedules.actions import Action
 from pipeviz.schedules.deadlock import find_cycle
 from pipeviz.trace.run import Run
 from pipeviz.trace.timing import extra_waits, rows_of
-from pipeviz.views.drawing.geometry import arrowhead
+from pipeviz.views.drawing.geometry import arrow, arrowhead
 from pipeviz.views.drawing.lettering import text_width
 from pipeviz.views.drawing.page import Key
-from pipeviz.views.drawing.shapes import Box, Path, Point, Shape, Text
-from pipeviz.views.timeline.overlays import Frame, Overlay
+from pipeviz.views.drawing.shapes import Box, Path, Shape, Text
+from pipeviz.views.timeline.overlays import LaneFrame, Overlay
 
 _GAP = 20  # between two boxes, with room for an arrow
 _FOLLOWING = 3  # how many of a rank's actions are shown, if the cycle needs no later one
+_red_arrow = partial(arrow, colour="failure", weight=1.8)
 
 
 class Deadlock:
@@ -25,17 +27,17 @@ class Deadlock:
         needed = {need for _, need in self._cycle}
         self._rows = [_shortened(row, needed) for row in left]
         # What stands in front of a needed action, in its row, is part of the cycle too.
-        self._marked = {
-            each
+        self._in_cycle = {
+            earlier
             for row in self._rows
-            for at, a in enumerate(row)
-            if a in needed
-            for each in row[: at + 1]
-        } - {None}
+            for at, action in enumerate(row)
+            if action in needed
+            for earlier in filter(None, row[: at + 1])
+        }
         self._box = max(text_width(str(action), 12, bold=True) for action in run.stuck) + 16
         self.width = (self._box + _GAP) * max(map(len, self._rows))
 
-    def overlay(self, frame: Frame) -> Overlay:
+    def overlay(self, frame: LaneFrame) -> Overlay:
         """The boxes and the arrows, to the right of the frame's scale."""
         edge = frame.scale.right + 2
         shapes: list[Shape] = [
@@ -45,7 +47,7 @@ class Deadlock:
         for row, top in zip(self._rows, frame.tops, strict=True):
             for column, action in enumerate(row):
                 x = edge + _GAP / 2 + column * (self._box + _GAP)
-                box = _ghost(x, top, self._box, frame.height, action in self._marked)
+                box = _untimed_box(x, top, self._box, frame.height, action in self._in_cycle)
                 if action:
                     boxes[action] = box
                     shapes.append(box)
@@ -58,9 +60,9 @@ class Deadlock:
             shapes += _waits_for(boxes[waiting], boxes[needed])
             shapes += _comes_after(boxes[needed], boxes[in_front], self._box + _GAP)
         keys = [
-            Key([_ghost(-9, -6, 18, 12, False)], "never runs"),
-            Key([_ghost(-9, -6, 18, 12, True)], "in the cycle"),
-            Key(_arrow((-9, 0), (9, 0)), "waits for"),
+            Key([_untimed_box(-9, -6, 18, 12, False)], "never runs"),
+            Key([_untimed_box(-9, -6, 18, 12, True)], "in the cycle"),
+            Key(_red_arrow((-9, 0), (9, 0)), "waits for"),
         ]
         return Overlay(shapes, keys)
 
@@ -76,7 +78,7 @@ def _shortened(row: Sequence[Action], needed: Collection[Action]) -> list[Action
     return shown
 
 
-def _ghost(x: float, y: float, width: float, height: float, in_cycle: bool) -> Box:
+def _untimed_box(x: float, y: float, width: float, height: float, in_cycle: bool) -> Box:
     if in_cycle:
         return Box(x, y, width, height, "background", "failure", 4, 2)
     return Box(x, y, width, height, "background", "muted", 4, 1, "dashed")
@@ -90,8 +92,10 @@ def _waits_for(waiting: Box, needed: Box) -> list[Shape]:
         arch = (start_x, waiting.y), (start_x, peak), (end_x, peak), (end_x, needed.y)
         return [Path(arch, "failure", curved=True, weight=1.8), arrowhead(*arch[2:], "failure")]
     if waiting.y < needed.y:
-        return _arrow((start_x, waiting.y + waiting.height), (end_x + 0.3 * needed.width, needed.y))
-    return _arrow((start_x - 0.3 * waiting.width, waiting.y), (end_x, needed.y + needed.height))
+        return _red_arrow(
+            (start_x, waiting.y + waiting.height), (end_x + 0.3 * needed.width, needed.y)
+        )
+    return _red_arrow((start_x - 0.3 * waiting.width, waiting.y), (end_x, needed.y + needed.height))
 
 
 def _comes_after(later: Box, first: Box, pitch: float) -> Iterator[Shape]:
@@ -99,8 +103,4 @@ def _comes_after(later: Box, first: Box, pitch: float) -> Iterator[Shape]:
     y = later.y + later.height / 2
     for column in range(round((later.x - first.x) / pitch)):
         x = later.x - column * pitch
-        yield from _arrow((x - 1, y), (x - _GAP + 1, y))
-
-
-def _arrow(start: Point, end: Point) -> list[Shape]:
-    return [Path((start, end), "failure", weight=1.8), arrowhead(start, end, "failure")]
+        yield from _red_arrow((x - 1, y), (x - _GAP + 1, y))

@@ -1,11 +1,9 @@
 """A timeline on a matplotlib Axes of the user's own, with time as x and the rank as y."""
 
 from math import ceil
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 from matplotlib.transforms import Affine2D
 
@@ -13,15 +11,14 @@ from pipeviz.trace.explanations.sentences import rank_names
 from pipeviz.trace.trace import Trace
 from pipeviz.trace.wording import run_title, time_scale
 from pipeviz.views.captions import axis_note, main_figures
-from pipeviz.views.drawing.artists import HATCHES, PIXELS_PER_INCH, draw
+from pipeviz.views.drawing.artists import PIXELS_PER_INCH, POINTS_PER_PIXEL, artists
 from pipeviz.views.drawing.lettering import text_width, wrapped
 from pipeviz.views.drawing.page import Key
-from pipeviz.views.drawing.shapes import Box, Path, TimeScale
-from pipeviz.views.drawing.theme import PATTERNS, TASK_ROLES, Theme
+from pipeviz.views.drawing.shapes import TimeScale
+from pipeviz.views.drawing.theme import Theme
 from pipeviz.views.labelling import Labelling
-from pipeviz.views.marks import is_badge, letter, meaning
-from pipeviz.views.timeline.lanes import KIND_NAMES, Lanes
-from pipeviz.views.timeline.overlays import VERSION_ROW, has_versions
+from pipeviz.views.timeline.lanes import Lanes
+from pipeviz.views.timeline.overlays import VERSION_ROW, LaneFrame, has_versions
 
 _LEGEND_LINE = 19  # pixels
 _MOST_NAMES = 16
@@ -44,21 +41,24 @@ def draw_on_axes(
         tops = [
             (rank + 0.5) * pitch - (lane + VERSION_ROW * versions) / 2 for rank in range(run.ranks)
         ]
-        return Lanes(
-            run, tasks, scale, tops, lane, versions=versions, transfer=run.costs.transfer
-        ), pitch
+        frame = LaneFrame(scale, tops, lane)
+        return Lanes(run, tasks, frame, versions=versions, transfer=run.costs.transfer), pitch
 
     # The legend gets a band of its own below the lanes, so that it covers nothing.
-    handles = _handles(lanes_above(1)[0], theme)
-    widest = max((text_width(handle.get_label(), 12) for handle in handles), default=0)
+    keys = lanes_above(1)[0].keys
+    widest = max((text_width(key.label, 12) for key in keys), default=0)
     columns = max(1, int(width / (widest + 40)))
     assumptions = wrapped(axis_note(summary.axis), width - 16, 12.5)
-    lanes, pitch = lanes_above(ceil(len(handles) / columns) + len(assumptions))
+    lanes, pitch = lanes_above(ceil(len(keys) / columns) + len(assumptions))
     to_data = Affine2D().scale((span[1] - span[0]) / width, 1 / pitch).translate(span[0], -0.5)
-    draw(ax, list(labelling.shapes(lanes.shapes)), theme, to_data + ax.transData)
+    for artist in artists(list(labelling.shapes(lanes.shapes)), theme, to_data + ax.transData):
+        ax.add_artist(artist)
     ax.set(xlim=span, ylim=(height / pitch - 0.5, -0.5), facecolor=theme["background"])
+    handles: Any = keys
     legend = ax.legend(
-        handles=handles,
+        handles,
+        [key.label for key in keys],
+        handler_map={Key: _Samples(theme)},
         title="\n".join(assumptions),
         title_fontsize=8,
         alignment="left",
@@ -68,7 +68,7 @@ def draw_on_axes(
         fontsize=8,
         labelcolor=theme["ink"],
         borderaxespad=0,
-        handlelength=1.4,
+        handlelength=1.8,
         columnspacing=1,
     )
     legend.get_title().set_color(theme["muted"])
@@ -87,31 +87,15 @@ def draw_on_axes(
     )
 
 
-def _handles(lanes: Lanes, theme: Theme) -> list[Any]:
-    handles: list[Any] = []
-    for kind in lanes.kinds:
-        role = TASK_ROLES[kind]
-        hatch = HATCHES[PATTERNS[role]] if role in PATTERNS else None
-        fill, lines = theme[role], theme.get(f"{role}_pattern", "none")
-        handles.append(
-            Patch(facecolor=fill, edgecolor=lines, hatch=hatch, lw=0, label=KIND_NAMES[kind])
-        )
-    handles += [_handle(key, theme) for key in lanes.extra_keys]
-    signs = [
-        (f"${letter(name)}$", "ink", meaning(name))
-        if is_badge(name)
-        else ("o", name.removeprefix("portal_"), meaning(name))
-        for name in sorted(lanes.marks)
-    ]
-    for marker, role, label in signs + [("X", "failure", "failed here")] * lanes.failed:
-        handles.append(Line2D([], [], ls="", marker=marker, color=theme[role], label=label))
-    return handles
+class _Samples(NamedTuple):
+    """Draws our own keys in a matplotlib legend."""
 
+    theme: Theme
 
-def _handle(key: Key, theme: Theme) -> Any:
-    """The nearest that a matplotlib legend has to one of our keys: a line, or a patch."""
-    if isinstance(line := key.sample[0], Path):
-        return Line2D([], [], color=theme[line.stroke or "ink"], lw=1, label=key.label)
-    boxes = [shape for shape in key.sample if isinstance(shape, Box)]
-    fill, rim = boxes[-1].fill, boxes[-1].stroke or boxes[0].fill or "ink"
-    return Patch(facecolor=theme[fill] if fill else "none", edgecolor=theme[rim], label=key.label)
+    def legend_artist(self, legend: Any, key: Key, fontsize: float, box: Any) -> Any:
+        place = Affine2D().scale(POINTS_PER_PIXEL, -POINTS_PER_PIXEL)
+        place.translate(box.width / 2, box.height / 2)
+        drawn = list(artists(key.sample, self.theme, place + box.get_transform()))
+        for artist in drawn:
+            box.add_artist(artist)
+        return drawn[0]

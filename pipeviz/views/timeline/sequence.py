@@ -5,10 +5,10 @@ from itertools import groupby
 from pipeviz.trace.explanations.sentences import event_name
 from pipeviz.trace.run import Run
 from pipeviz.views.captions import add_remarks, page_for
-from pipeviz.views.drawing.geometry import arrowhead, tagged
+from pipeviz.views.drawing.geometry import arrow, tagged
 from pipeviz.views.drawing.lettering import text_width
 from pipeviz.views.drawing.page import MARGIN, WIDTH
-from pipeviz.views.drawing.shapes import Drawing, Path, Ref, Text
+from pipeviz.views.drawing.shapes import Drawing, Ref, Text
 from pipeviz.views.looks import LOOKS
 
 _MOST_EVENTS = 300
@@ -28,8 +28,7 @@ def sequence_drawing(run: Run) -> Drawing:
                 x, page.y = _LEFT, page.y + _ROW
             y = page.y + _ROW / 2
             if place:
-                start, tip = (x + 3, y), (x + _GAP - 3, y)
-                page.shapes += [Path((start, tip), "muted"), arrowhead(start, tip, "muted")]
+                page.shapes += arrow((x + 3, y), (x + _GAP - 3, y), "muted")
                 x += _GAP
             middle = x + width / 2
             shapes = [

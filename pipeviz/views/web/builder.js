@@ -6,9 +6,19 @@ import { Lanes, scoreTable } from "./builder_board.js";
 import { Choices } from "./builder_choices.js";
 import { Draft } from "./builder_draft.js";
 import { findHint } from "./builder_hints.js";
-import { gameAsText, gameInUrl, keep, movesIn, RESTART, storedGame } from "./builder_keeping.js";
+import { gameAsText, gameInUrl, keep, movesIn, RESTART, storedGame } from "./builder_storage.js";
 import { commentary, compared, hintInWords, whyNot } from "./builder_words.js";
-import { button, fill, group, h, keyName, onResize, setPressed, widgetRoot } from "./dom.js";
+import {
+  button,
+  download,
+  fill,
+  group,
+  h,
+  keyName,
+  onResize,
+  setPressed,
+  widgetRoot,
+} from "./dom.js";
 
 /** @type {Record<string, [across: number, down: number] | undefined>} */
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
@@ -174,8 +184,7 @@ export function render({ model, el }) {
   function downloadCsv() {
     if (!draft.finished) return say("Place every action first. Then it is a schedule.", "refused");
     const lines = draft.rows.map((row) => `${row.map(({ action }) => action.name).join(",")}\r\n`);
-    const href = `data:text/csv,${encodeURIComponent(lines.join(""))}`;
-    h("a", { href, download: `${place().file}.csv` }).click();
+    download(`${place().file}.csv`, lines.join(""));
   }
 
   /** Take up the moves that were made while this copy, or Python, was not there to see them. */

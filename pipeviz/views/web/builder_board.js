@@ -3,30 +3,10 @@
 /** @import { Action, Score } from "./builder_data.js" */
 /** @import { Draft } from "./builder_draft.js" */
 import { fill, h } from "./dom.js";
-import { formatMoment, formatTime, secondsScale } from "./format.js";
+import { formatMoment, formatTime, secondsScale, ticks } from "./format.js";
 
 /** @param {Action} action */
 export const colours = ({ role }) => `--fill:var(--pv-${role});--text:var(--pv-on_${role});`;
-
-/**
- * Round numbers from 0 to `end`, as close together as their labels allow.
- * @param {number} end
- * @param {number} room the ruler's width, in widths of a digit
- * @param {boolean} whole whether steps below 1 are needless
- */
-export function ticks(end, room, whole) {
-  const least = Math.floor(Math.log10(end / 100));
-  for (let power = whole ? Math.max(least, 0) : least; ; power++) {
-    const digits = Math.max(0, -power);
-    const needed = end.toFixed(digits).length + 2;
-    const step = [1, 2, 5]
-      .map((each) => each * 10 ** power)
-      .find((each) => each >= end || (room * each) / end >= needed);
-    if (!step) continue;
-    const count = Math.floor(end / step + 1e-9) + 1;
-    return Array.from({ length: count }, (_, n) => (n * step).toFixed(digits));
-  }
-}
 
 /** The ranks' rows on a time axis. */
 export class Lanes {
@@ -58,15 +38,12 @@ export class Lanes {
     const heading = (/** @type {string} */ text) => h("div.pv-muted", {}, text);
     fill(this.element, heading(name), this.#ruler, heading("in flight"), rows);
 
-    const digit = 0.56 * (Number.parseFloat(getComputedStyle(this.#ruler).fontSize) || 12);
     const whole = unit === "clocks" && this.#end >= 3;
-    const labels = ticks(this.#end * factor, this.#ruler.clientWidth / digit, whole);
-    const at = (/** @type {string} */ label) => this.#percent(Number(label) / factor);
-    fill(
-      this.#ruler,
-      labels.map((label) => h("span", { style: `left:${at(label)}` }, label)),
-    );
-    this.element.style.setProperty("--step", labels[1] ? at(labels[1]) : "100%");
+    const numbers = ticks([0, this.#end * factor], this.#ruler.clientWidth, 12, whole);
+    const lefts = numbers.map(([value]) => this.#percent(value / factor));
+    const labels = numbers.map(([, label], n) => h("span", { style: `left:${lefts[n]}` }, label));
+    fill(this.#ruler, labels);
+    this.element.style.setProperty("--step", lefts[1] ?? "100%");
   }
 
   /**

@@ -67,8 +67,8 @@ function verdict(draft) {
   const { rivals, set, unit } = draft.rules;
   const took = formatTime(draft.makespan, unit);
   const rows = draft.rows.map((row) => row.map(({ action }) => action.name).join(" "));
-  const twin = rivals.find((rival) => String(rival.rows) === String(rows));
-  const exactly = twin ? ` This is exactly ${twin.name}.` : "";
+  const same = rivals.find((rival) => String(rival.rows) === String(rows));
+  const exactly = same ? ` This is exactly ${same.name}.` : "";
   if (set) {
     const par = formatTime(set.par, unit);
     const said = [
@@ -107,7 +107,7 @@ function wayBack({ rules, cap, moves }) {
  * @param {Hint | null} hint
  */
 export function hintInWords(draft, hint) {
-  if (!hint) return `No way on exists within this memory cap. ${wayBack(draft)}`;
+  if (!hint) return `The schedule cannot be finished within this memory cap. ${wayBack(draft)}`;
   const { name, purpose } = hint.action;
   const time = formatTime(hint.makespan, draft.rules.unit);
   return `Try ${name}: ${purpose}. From here you can finish in ${time}.`;

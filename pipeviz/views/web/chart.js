@@ -3,6 +3,7 @@
 /** @import { TimeScale } from "./scene.js" */
 /** @import { State } from "./state.js" */
 import { svgElement } from "./dom.js";
+import { subjectNamed } from "./subjects.js";
 
 /**
  * Returns a function that brings the drawing up to date.
@@ -33,7 +34,7 @@ export function liveChart(state, svg, { start, end, left, right, top, bottom }) 
   }
 
   svg.addEventListener("click", ({ target, clientX, clientY }) => {
-    const subject = run.find(parts.find(({ shape }) => shape === target)?.action ?? "");
+    const subject = subjectNamed(run, parts.find(({ shape }) => shape === target)?.action ?? "");
     if (subject) return state.select(subject);
     const point = new DOMPoint(clientX, clientY).matrixTransform(svg.getScreenCTM()?.inverse());
     if (point.x < left || point.x > right || point.y < top || point.y > bottom) return;

@@ -1,4 +1,4 @@
-// The sizes that the static pictures have too. A test holds each to its twin in Python.
+// The sizes that the static pictures have too. A test compares each with Python's.
 
 export const BASELINE = 0.35; // from the middle of a line of text, in font sizes
 export const DASHES = { solid: [], dashed: [4, 4], dotted: [0.1, 4.5] };

@@ -2,8 +2,17 @@
 
 /** @import { Run } from "./run.js" */
 /** @import { State } from "./state.js" */
-import { button, fill, group, h, keepFocus, onResize, setPressed, uniqueId } from "./dom.js";
-import { downloadSvg, selfContained } from "./download.js";
+import {
+  button,
+  download,
+  fill,
+  group,
+  h,
+  keepFocus,
+  onResize,
+  setPressed,
+  uniqueId,
+} from "./dom.js";
 import { FoldedGraph } from "./folded_graph.js";
 import { whenChanged } from "./state.js";
 import { GRAPH_VIEWS, OTHER_VIEWS, contentsOf, offeredViews, openTask } from "./views.js";
@@ -13,6 +22,7 @@ import { GRAPH_VIEWS, OTHER_VIEWS, contentsOf, offeredViews, openTask } from "./
 const [SMALLEST_FIT, LARGEST_FIT, SCROLLING] = [0.75, 2, 0.85];
 const SMALLEST_WHOLE = 0.72; // a folded graph shrinks this far to show all of its height
 const ZOOM_STEP = 1.3;
+const LOOKS = ["fill", "stroke", "stroke-width", "stroke-dasharray", "opacity", "visibility"];
 const PHASES = "Faded: not made yet. Violet: the gradient is here, or pale if it has been.";
 const MODULES = " Click a folded module to open it.";
 const FAILURE = " Red outline: it raised here.";
@@ -31,6 +41,23 @@ function parse(markup) {
     for (const user of users) user.setAttribute("fill", `url(#${pattern.id})`);
   }
   return document.adoptNode(svg);
+}
+
+/**
+ * A copy of an `<svg>` on the page that needs neither the page's styles nor its theme.
+ * @param {SVGSVGElement} svg
+ */
+function selfContained(svg) {
+  const copy = /** @type {SVGSVGElement} */ (svg.cloneNode(true));
+  copy.removeAttribute("style");
+  const copies = copy.querySelectorAll("rect, path, text");
+  svg.querySelectorAll("rect, path, text").forEach((shape, index) => {
+    const style = getComputedStyle(shape);
+    for (const look of LOOKS) {
+      copies[index].setAttribute(look, style.getPropertyValue(look).replaceAll('"', ""));
+    }
+  });
+  return copy;
 }
 
 /**
@@ -88,7 +115,7 @@ export function diagrams(state) {
     button(
       "SVG",
       "Save this view as it looks now",
-      () => svg && downloadSvg(selfContained(svg), shown),
+      () => svg && download(`${shown}.svg`, selfContained(svg)),
       "save the diagram as SVG",
     ),
   );

@@ -131,6 +131,21 @@ export function keepFocus(part) {
 }
 
 /**
+ * Offer CSV text, or an `<svg>` element, to the user as a file.
+ * @param {string} name
+ * @param {string | SVGSVGElement} content
+ */
+export function download(name, content) {
+  const isText = typeof content === "string";
+  const text = isText ? content : new XMLSerializer().serializeToString(content);
+  const href = URL.createObjectURL(
+    new Blob([text], { type: isText ? "text/csv" : "image/svg+xml" }),
+  );
+  h("a", { href, download: name }).click();
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+/**
  * A key's name, the same with and without Caps Lock or Shift.
  * @param {{ key: string }} event
  */

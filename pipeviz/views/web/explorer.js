@@ -1,5 +1,6 @@
 // The explorer: a timeline, a diagram and an explanation around one cursor and one selection.
 
+/** @import { Scene } from "./scene.js" */
 /** @import { Traits } from "./state.js" */
 /** @import { Host } from "./widget.js" */
 import { heading, options, transport } from "./controls.js";
@@ -7,9 +8,21 @@ import { diagrams } from "./diagrams.js";
 import { fill, h, widgetRoot } from "./dom.js";
 import { listenToKeys } from "./keys.js";
 import { panel } from "./panel.js";
-import { unpack } from "./run.js";
 import { State } from "./state.js";
 import { timeline } from "./timeline.js";
+
+/**
+ * The scene that Python packed: JSON, gzipped, in base 64.
+ * @param {string} packed
+ * @returns {Promise<Scene>}
+ */
+async function unpack(packed) {
+  const characters = atob(packed);
+  const bytes = new Uint8Array(characters.length);
+  for (let at = 0; at < bytes.length; at++) bytes[at] = characters.charCodeAt(at);
+  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
+  return new Response(stream).json();
+}
 
 /** @param {Host<Traits & { _scene: string }>} host */
 export async function render({ model, el }) {

@@ -2,17 +2,17 @@
 
 /** @import { Child } from "./dom.js" */
 /** @import { State } from "./state.js" */
-/** @import { Step } from "./trail.js" */
+/** @import { Step } from "./module_path.js" */
 import { button, h, setPressed } from "./dom.js";
 import { currentNode, liveGraph } from "./graph.js";
-import { Trail } from "./trail.js";
+import { ModulePath } from "./module_path.js";
 
 const LEFT_OUT =
   "This part is too large to bring along. Draw it with " +
   'pv.plot_graph(trace, "modules", stage=..., microbatch=..., module=...).';
 
 export class FoldedGraph {
-  #trail = new Trail([], null);
+  #path = new ModulePath([], null);
   /** The task that shows, as its forward action; "" in a run without tasks. */
   #cell = "";
   /** @type {number[]} the node at each place */
@@ -36,30 +36,30 @@ export class FoldedGraph {
     this.#cell = task === undefined ? "" : run.cell(task);
     const { pages = [], roots = {} } = run.pass.ops ?? {};
     const [root = null, nodes = []] = roots[this.#cell] ?? [];
-    if (pages !== this.#trail.pages || root !== this.#trail.root) {
-      this.#trail = new Trail(pages, root);
+    if (pages !== this.#path.pages || root !== this.#path.root) {
+      this.#path = new ModulePath(pages, root);
     }
     this.#nodes = nodes;
     if (currentNode(this.state) !== this.#followed && this.#place >= 0) {
-      this.#trail.follow(this.#place, this.#zoomsIn ? Infinity : undefined);
+      this.#path.follow(this.#place, this.#zoomsIn ? Infinity : undefined);
     }
     this.#followed = currentNode(this.state);
-    const way = this.#trail.steps.map(({ start, door }) => `${start}+${door[3]}`);
+    const way = this.#path.steps.map(({ start, module }) => `${start}+${module.size}`);
     return [this.#cell, this.#zoomsIn, ...way].join(" ");
   }
 
   /** Where the current node is, or -1. A weight may have several places; one on this page wins. */
   get #place() {
     const node = currentNode(this.state) ?? -1;
-    const near = this.#nodes.indexOf(node, this.#trail.start);
+    const near = this.#nodes.indexOf(node, this.#path.start);
     return near >= 0 ? near : this.#nodes.indexOf(node);
   }
 
   /** @param {number | undefined} task */
   contents(task) {
     const { state } = this;
-    const { page, start } = this.#trail;
-    const caption = this.#crumbs(task);
+    const { page, start } = this.#path;
+    const caption = this.#breadcrumbs(task);
     if (!state.run.pass.ops?.roots[this.#cell]) {
       return { caption, notice: "This task left no node in the graph." };
     }
@@ -67,7 +67,7 @@ export class FoldedGraph {
     const [cell, nodes] = [this.#cell, this.#nodes];
     /** @param {SVGSVGElement} svg */
     const animate = (svg) => {
-      this.#addDoors(svg);
+      this.#openOnClick(svg);
       return liveGraph(state, svg, { cell, nodeAt: (place) => nodes[start + place] });
     };
     return { svg: page.svg, caption, animate };
@@ -81,67 +81,67 @@ export class FoldedGraph {
   }
 
   /** @param {SVGSVGElement} svg */
-  #addDoors(svg) {
-    const trail = this.#trail;
+  #openOnClick(svg) {
+    const path = this.#path;
     /** @param {EventTarget | null} shape */
-    const doorsOf = (shape) =>
-      shape instanceof SVGElement ? trail.page?.opens[Number(shape.dataset.opens)] : undefined;
+    const modulesOf = (shape) =>
+      shape instanceof SVGElement ? path.page?.opens[Number(shape.dataset.opens)] : undefined;
     svg.setAttribute("role", "group"); // an image's parts could not be read out
     for (const box of svg.querySelectorAll(
       "rect[data-opens]:is([data-role=box], [data-role=frame])",
     )) {
       box.setAttribute("tabindex", "0");
       box.setAttribute("role", "button");
-      box.setAttribute("aria-label", `open ${doorsOf(box)?.[0][0]}`);
+      box.setAttribute("aria-label", `open ${modulesOf(box)?.[0].name}`);
     }
     /** @param {Event} event */
     const open = (event) => {
-      const copies = doorsOf(event.target);
+      const copies = modulesOf(event.target);
       if (!copies) return;
       event.preventDefault();
-      this.#go(() => trail.open(copies, this.#place));
+      this.#go(() => path.open(copies, this.#place));
     };
     svg.addEventListener("click", open);
     svg.addEventListener("keydown", (key) => key.key === "Enter" && open(key));
   }
 
   /** @type {(task: number | undefined) => Child} */
-  #crumbs(task) {
+  #breadcrumbs(task) {
     const { run } = this.state;
-    const trail = this.#trail;
+    const path = this.#path;
     const whole =
       task === undefined
         ? "whole graph"
         : `stage ${run.shown(run.stage(task))}, micro-batch ${run.shown(run.events.microbatch[task])}`;
     /** @type {(words: string, depth: number) => Child} */
     const link = (words, depth) =>
-      depth === trail.steps.length
+      depth === path.steps.length
         ? h("b", {}, words)
-        : h("button.pv-link", { onclick: () => this.#go(() => trail.close(depth)) }, words);
+        : h("button.pv-link", { onclick: () => this.#go(() => path.close(depth)) }, words);
     /** @type {(step: Step, depth: number) => Child} */
-    const crumb = ({ copies, door }, depth) => {
-      if (copies.length === 1) return ["›", link(door[0], depth + 1)];
+    const crumb = ({ copies, module }, depth) => {
+      if (copies.length === 1) return ["›", link(module.name, depth + 1)];
       const list = h(
         "select",
         {
           "aria-label": "which copy",
-          onchange: () => this.#go(() => trail.choose(depth, list.selectedIndex)),
+          onchange: () => this.#go(() => path.choose(depth, list.selectedIndex)),
         },
-        copies.map((copy) => h("option", { selected: copy === door && "" }, copy[0])),
+        copies.map((copy) => h("option", { selected: copy === module && "" }, copy.name)),
       );
-      return ["›", list, depth + 1 < trail.steps.length && link("back", depth + 1)];
+      return ["›", list, depth + 1 < path.steps.length && link("back", depth + 1)];
     };
     const zoom = button("follow the node", "Open the module of each node that you step to", () => {
       [this.#zoomsIn, this.#followed] = [!this.#zoomsIn, null];
       this.state.set({});
     });
     setPressed(zoom, this.#zoomsIn);
-    const isDeep = trail.pages.length > 1;
+    const isDeep = path.pages.length > 1;
     return h(
       "nav.pv-row",
       { "aria-label": "open modules" },
       link(whole, 0),
-      trail.steps.map(crumb),
+      path.steps.map(crumb),
       isDeep && task === undefined && h("span.pv-end", {}, zoom),
     );
   }

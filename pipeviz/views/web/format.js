@@ -2,6 +2,8 @@
 
 /** @import { MemoryUnit, TimeUnit } from "./scene.js" */
 
+const DIGIT = 7; // the width of one, in pixels
+
 /**
  * Round as Python does: a number that lies exactly halfway goes to the even digit.
  * @param {number} number
@@ -63,4 +65,28 @@ export function formatHeld(amount, unit) {
   let power = 0;
   while (amount >= 1024 ** (power + 1) && power < names.length - 1) power++;
   return `${threeDigits(amount / 1024 ** power)} ${names[power]}`;
+}
+
+/**
+ * Round numbers with their labels, as many as fit `gap` pixels apart on an axis of this `length`.
+ * @param {[low: number, high: number]} span
+ * @param {number} length
+ * @param {number} gap
+ * @param {boolean} whole whether steps below 1 are needless
+ * @returns {[value: number, label: string][]}
+ */
+export function ticks([low, high], length, gap, whole) {
+  if (length <= 0) return []; // it is not on show
+  const perUnit = length / (high - low);
+  const finest = Math.floor(Math.log10(gap / perUnit));
+  for (let power = whole ? Math.max(finest, 0) : finest; ; power++) {
+    const digits = Math.max(0, -power);
+    const needed = DIGIT * high.toFixed(digits).length + gap;
+    const steps = [1, 2, 5].map((each) => each * 10 ** power);
+    const step = steps.find((each) => each * perUnit >= needed);
+    if (!step) continue;
+    const [first, last] = [Math.ceil(low / step), Math.floor(high / step + 1e-9)];
+    const values = Array.from({ length: last - first + 1 }, (_, n) => (first + n) * step);
+    return values.map((value) => [value, value.toFixed(digits)]);
+  }
 }

@@ -8,6 +8,7 @@ import { formatHeld } from "./format.js";
 import { chips, head, link, prose } from "./panel_parts.js";
 import { describe } from "./panel_subject.js";
 import { whenChanged } from "./state.js";
+import { explain } from "./subjects.js";
 
 const MAX_RANKS = 12;
 const MAX_REASONS = 4; // ranks up to which every bubble's reason is spelled out
@@ -86,7 +87,7 @@ function now(state) {
 /** @type {(state: State, subject: Subject, rank: number) => Child} */
 function rankNow(state, subject, rank) {
   const { run, scene, time } = state;
-  const { headline, reason } = run.explain(subject);
+  const { headline, reason } = explain(run, subject);
   const idle = subject.gap !== undefined;
   const role = !idle && scene.taskRoles[run.events.letter[subject.event]];
   const style = role && `background: var(--pv-${role}); color: var(--pv-on_${role})`;

@@ -1,9 +1,11 @@
 // The pieces that the explanations are set in: headlines, links to tasks, facts and rows of events.
 
 /** @import { Child } from "./dom.js" */
-/** @import { Prose, Subject } from "./run.js" */
+/** @import { Subject } from "./run.js" */
 /** @import { State } from "./state.js" */
+/** @import { Prose } from "./subjects.js" */
 import { button, h, setPressed } from "./dom.js";
+import { explain } from "./subjects.js";
 
 const MAX_CHIPS = 60;
 const NEAR_CHIPS = 10; // of a longer row
@@ -77,7 +79,7 @@ export function chips(state, events, current) {
   /** @param {number} event */
   function chip(event) {
     const name = run.isTask(event) ? run.label(event) : run.pass.sentences[run.events.name[event]];
-    const element = button(name, run.explain({ event }).headline, () => state.select({ event }));
+    const element = button(name, explain(run, { event }).headline, () => state.select({ event }));
     setPressed(element, event === current);
     return element;
   }

@@ -7,6 +7,7 @@
 import { button, h, setPressed } from "./dom.js";
 import { formatHeld, formatTime } from "./format.js";
 import { chips, facts, head, prose, taskLink, taskList } from "./panel_parts.js";
+import { explain, sentence } from "./subjects.js";
 
 const MAX_LAYERS = 6;
 const MAX_CAUSES = 3; // that are named, between a bubble and its first cause
@@ -14,7 +15,7 @@ const MAX_CAUSES = 3; // that are named, between a bubble and its first cause
 /** @type {(state: State, subject: Subject) => Child} */
 export function describe(state, subject) {
   const { run } = state;
-  const { headline, reason } = run.explain(subject);
+  const { headline, reason } = explain(run, subject);
   const clear = h(
     "button.pv-link.pv-end",
     { "aria-label": "clear the selection", title: "Esc", onclick: () => state.select(null) },
@@ -108,7 +109,7 @@ function neighbours(state, task) {
   const blocker = run.axis.blocker[task];
   const template = run.axis.wait[task];
   const wait =
-    template === null ? [] : run.sentence(template, run.events.microbatch[task], blocker);
+    template === null ? [] : sentence(run, template, run.events.microbatch[task], blocker);
   const needs = run.axis.needs[task].filter((need) => need !== blocker);
   const also = needs.length > 0 && [" It also needs ", taskList(state, needs), "."];
   const after = run.unblocks(task);

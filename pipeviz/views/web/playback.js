@@ -1,7 +1,8 @@
 // Moves the cursor: by clock, by event, by rank, or steadily.
 
 /** @import { State } from "./state.js" */
-import { lastUpTo } from "./run.js";
+import { lastUpTo } from "./lists.js";
+import { nameOf } from "./subjects.js";
 
 /** @typedef {(state: State, direction: 1 | -1) => void} Step */
 
@@ -37,7 +38,7 @@ export function stepEvent(state, direction) {
 
   const event = order[position];
   if (event === undefined) state.seek(direction > 0 ? run.axis.makespan : 0);
-  else state.set({ selection: run.nameOf({ event }), time: at[event], playing: false });
+  else state.set({ selection: nameOf(run, { event }), time: at[event], playing: false });
 }
 
 /**
@@ -51,7 +52,7 @@ export function stepRank(state, direction) {
   const current = (subject && run.span(subject)?.rank) ?? (direction > 0 ? -1 : 0);
   const time = state.finished ? 0 : state.time;
   const found = run.subjectAt((current + direction + ranks) % ranks, time);
-  if (found) state.set({ selection: run.nameOf(found), time, playing: false });
+  if (found) state.set({ selection: nameOf(run, found), time, playing: false });
 }
 
 /**

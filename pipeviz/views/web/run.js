@@ -2,61 +2,15 @@
 //
 // An event is a number, its index in the run. Tasks are the events that have a letter.
 
-/** @import { AxisName, Pass, Scene } from "./scene.js" */
+/** @import { AxisName, Pass } from "./scene.js" */
 import { formatMoment } from "./format.js";
+import { grouped, lastUpTo } from "./lists.js";
 
 /**
  * What can be selected: an event or a gap.
  * @typedef {{ event: number, gap?: undefined } | { gap: number, event?: undefined }} Subject
  */
 /** @typedef {{ rank: number, start: number, end: number }} Span */
-/** @typedef {(string | { task: number })[]} Prose text, with `{ task }` where it names a task */
-
-/**
- * The scene that Python packed: JSON, gzipped, in base 64.
- * @param {string} packed
- * @returns {Promise<Scene>}
- */
-export async function unpack(packed) {
-  const characters = atob(packed);
-  const bytes = new Uint8Array(characters.length);
-  for (let at = 0; at < bytes.length; at++) bytes[at] = characters.charCodeAt(at);
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"));
-  return new Response(stream).json();
-}
-
-/**
- * The position of the last item whose key is at most `value`, or -1. Keys must ascend.
- * @param {number[]} items
- * @param {number} value
- * @param {(item: number) => number} key
- */
-export function lastUpTo(items, value, key = (item) => item) {
-  let [low, high] = [0, items.length];
-  while (low < high) {
-    const middle = (low + high) >> 1;
-    if (key(items[middle]) <= value) low = middle + 1;
-    else high = middle;
-  }
-  return low - 1;
-}
-
-/**
- * Numbers sorted into lists, each under all of its keys but null.
- * @template Key
- * @param {Iterable<number>} items
- * @param {(item: number) => (Key | null)[]} keysOf
- */
-function grouped(items, keysOf) {
-  /** @type {Map<Key, number[]>} */
-  const groups = new Map();
-  for (const item of items) {
-    for (const key of keysOf(item)) {
-      if (key !== null && !groups.get(key)?.push(item)) groups.set(key, [item]);
-    }
-  }
-  return groups;
-}
 
 export class Run {
   /** @type {number[] | undefined} */
@@ -259,76 +213,6 @@ export class Run {
   }
 
   /**
-   * A subject's name, as the `selection` trait holds it.
-   * @param {Subject} subject
-   * @returns {string}
-   */
-  nameOf({ event, gap }) {
-    if (gap !== undefined) {
-      const next = this.axis.gaps.next[gap];
-      if (next === null) return `idle at the end of rank ${this.axis.gaps.rank[gap]}`;
-      return `idle before ${this.nameOf({ event: next })}`;
-    }
-    const byAction = this.isTask(event) && this.find(this.action(event))?.event === event;
-    return byAction ? this.action(event) : `event ${event}`;
-  }
-
-  /**
-   * The subject of that name.
-   * @param {string} name
-   * @returns {Subject | null}
-   */
-  find(name) {
-    if (!name) return null;
-    const { next } = this.axis.gaps;
-    const number = Number(name.split(" ").at(-1));
-    let gap;
-    if (name.startsWith("event ")) return number in this.events.owner ? { event: number } : null;
-    if (name.startsWith("idle before ")) {
-      gap = next.indexOf(this.find(name.slice("idle before ".length))?.event ?? -1);
-    } else if (name.startsWith("idle at the end of rank ")) {
-      gap = this.gapRows[number]?.find((each) => next[each] === null) ?? -1;
-    } else {
-      const event = this.tasksOfCell(name).find((task) => this.action(task) === name);
-      return event === undefined ? null : { event };
-    }
-    return gap < 0 ? null : { gap };
-  }
-
-  /**
-   * A subject's headline and reason.
-   * @param {Subject} subject
-   */
-  explain({ event, gap }) {
-    const [columns, at] = gap === undefined ? [this.axis, event] : [this.axis.gaps, gap];
-    const about = gap === undefined ? event : this.axis.gaps.next[gap];
-    const microbatch = about === null ? null : this.events.microbatch[about];
-    return {
-      headline: this.sentence(columns.headline[at], microbatch, null).join(""),
-      reason: this.sentence(columns.reason[at], microbatch, columns.other[at]),
-    };
-  }
-
-  /**
-   * Fill the holes of a template from trace/explanations.
-   * @param {number} template
-   * @param {number | null} microbatch
-   * @param {number | null} other
-   * @returns {Prose}
-   */
-  sentence(template, microbatch, other) {
-    /** @type {Record<string, Prose[number]>} */
-    const holes = { "{{": "{", "}}": "}", "{microbatch}": this.shown(microbatch) };
-    if (other !== null) {
-      holes["{other}"] = { task: other };
-      holes["{other_microbatch}"] = this.shown(this.events.microbatch[other]);
-      holes["{other_end}"] = formatMoment(this.axis.end[other], this.axis.unit);
-    }
-    const pieces = this.pass.sentences[template].split(/(\{\{|\}\}|\{\w+\})/);
-    return pieces.map((piece, index) => (index % 2 ? holes[piece] : piece));
-  }
-
-  /**
    * How much a rank holds at a time.
    * @param {number} rank
    * @param {number} time
@@ -344,7 +228,7 @@ export class Run {
    * @param {number} time
    * @param {boolean} byEvent
    */
-  portalsAt(time, byEvent = true) {
+  portalsAt(time, byEvent) {
     const { axis, events, pass } = this;
     /** @param {number} event */
     function happened(event) {

@@ -63,6 +63,7 @@ export interface Pass {
   visits: Visits;
   /** Every second stage of each rank. */
   secondStages: number[];
+  secondStageKey: Key;
   /** The names of the marks at each end of a task. */
   marks: Record<EventIndex, { start: string[]; end: string[] }>;
   markShapes: Record<string, Shape[]>;
@@ -145,7 +146,7 @@ export interface Axis {
   visited: number[];
 
   gaps: Gaps;
-  /** Stretches of tasks that use one version of the weights. */
+  /** Runs of tasks that use one version of the weights. */
   versions: [rank: number, start: number, end: number, version: number, isStale: boolean][];
   /** Tensors that take time to reach another rank. */
   sends: [sender: EventIndex, receiver: EventIndex, start: number, end: number, role: string][];
@@ -219,8 +220,13 @@ export interface FoldedGraphs {
 export interface FoldPage {
   svg: string;
   /** For each box that opens, the modules that it stands for. */
-  opens: Door[][];
+  opens: Submodule[][];
 }
 
-/** A way into a module, whose `size` places begin `offset` after those of the page around it. */
-export type Door = [name: string, page: number | null, offset: number, size: number];
+/** A module that opens. Its `size` places begin `offset` after those of the page around it. */
+export interface Submodule {
+  name: string;
+  page: number | null;
+  offset: number;
+  size: number;
+}

@@ -8,7 +8,7 @@
  * @param {Traits} values
  * @returns {Model<Traits>}
  */
-export function localModel(values) {
+function localModel(values) {
   return {
     get: (name) => values[name],
     set: (name, value) => (values[name] = value),
@@ -22,7 +22,7 @@ export function localModel(values) {
  * A widget that is the whole page gets the keys that are pressed while nothing has the focus.
  * @param {HTMLElement} el
  */
-function takeLooseKeys(el) {
+function forwardPageKeys(el) {
   document.addEventListener("keydown", (key) => {
     const root = el.querySelector(".pv");
     if (key.target !== document.body || key.key === "Tab" || !(root instanceof HTMLElement)) return;
@@ -42,7 +42,7 @@ export function mount(selector, render, values) {
   for (const el of document.querySelectorAll(`${selector}:not([data-mounted])`)) {
     if (!(el instanceof HTMLElement)) continue;
     el.dataset.mounted = "";
-    if (el.matches("body.pv-page > div:only-of-type")) takeLooseKeys(el);
+    if (el.matches("body.pv-page > div:only-of-type")) forwardPageKeys(el);
     const fallback = [...el.childNodes];
     Promise.resolve(render({ model: localModel({ ...values }), el })).then(() => {
       for (const node of fallback) node.remove();

@@ -3,8 +3,10 @@
 /** @import { Subject } from "./run.js" */
 /** @import { AxisName, Scene } from "./scene.js" */
 /** @import { Model } from "./widget.js" */
-import { Run, lastUpTo } from "./run.js";
+import { lastUpTo } from "./lists.js";
+import { Run } from "./run.js";
 import { around, onTasks, shifted, zoomedLength } from "./window.js";
+import { nameOf, subjectNamed } from "./subjects.js";
 
 /** @typedef {{ time: number, selection: string, axis: AxisName, pass_index: number }} Traits */
 /** @typedef {Pick<State, "follow" | "critical" | "playing" | "speed" | "view">} Settings */
@@ -32,8 +34,10 @@ export class State {
   /** @type {(() => void)[]} */
   #listeners = [];
   #writing = false;
-  #due = false;
+  #redrawIsDue = false;
+  /** The reader's own latest selection, as against one that Python made. */
   #selectedHere = "";
+  /** A selection that the trait still holds, though the cursor has moved away from it. */
   #leftBehind = "";
 
   /**
@@ -129,7 +133,7 @@ export class State {
       this.window = this.#whole;
     }
     if (newRun || selection !== this.selection) {
-      [this.selection, this.subject] = [selection, this.run.find(selection)];
+      [this.selection, this.subject] = [selection, subjectNamed(this.run, selection)];
       this.lastTask = this.task ?? this.lastTask;
     }
     const before = this.time;
@@ -138,12 +142,12 @@ export class State {
     if (this.time !== before && (this.time < from || this.time > to)) {
       this.window = shifted(this.run.axis, this.time - (to - from) / 4, to - from);
     }
-    if (!this.#due) requestAnimationFrame(() => this.notify());
-    this.#due = true;
+    if (!this.#redrawIsDue) requestAnimationFrame(() => this.notify());
+    this.#redrawIsDue = true;
   }
 
   notify() {
-    this.#due = false;
+    this.#redrawIsDue = false;
     if (!this.signal.aborted) for (const listener of this.#listeners) listener();
   }
 
@@ -187,7 +191,7 @@ export class State {
    */
   select(subject) {
     if (!subject) return this.set({ selection: "" });
-    const [selection, time] = [this.run.nameOf(subject), this.run.timeOf(subject)];
+    const [selection, time] = [nameOf(this.run, subject), this.run.timeOf(subject)];
     this.set({ selection, time, playing: false });
   }
 

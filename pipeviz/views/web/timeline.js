@@ -3,8 +3,7 @@
 /** @import { Palette } from "./paint.js" */
 /** @import { Shape } from "./shapes.js" */
 /** @import { State } from "./state.js" */
-import { fill, h, onResize, onThemeChange } from "./dom.js";
-import { downloadSvg } from "./download.js";
+import { download, fill, h, onResize, onThemeChange } from "./dom.js";
 import { moved, paintCanvas, paintSvg, paletteOf } from "./paint.js";
 import { whenChanged } from "./state.js";
 import { chains, cursor, selection } from "./timeline_cursor.js";
@@ -69,7 +68,7 @@ export function timeline(state) {
 
   function save() {
     const shapes = [...stillShapes(), ...movingShapes()];
-    downloadSvg(timelinePage(state, frame, shapes, palette), "timeline");
+    download("timeline.svg", timelinePage(state, frame, shapes, palette));
   }
 
   onResize(stack, repaint, state.signal);

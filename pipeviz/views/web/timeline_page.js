@@ -7,7 +7,6 @@
 /** @import { Frame } from "./timeline_frame.js" */
 import { box, measurer, moved, paintSvg, text } from "./paint.js";
 import { CRITICAL, FOLLOWED } from "./timeline_cursor.js";
-import { underline } from "./timeline_shapes.js";
 
 export const SWATCH = { width: 22, height: 16 };
 const MARGIN = 12;
@@ -17,10 +16,7 @@ export function legendKeys({ run, critical, follow }, frame) {
   const { pass, axis, secondStages } = run;
   const sample = box(-9, -6, 18, 12, { radius: 2 });
   const keys = [...pass.keys, ...axis.keys];
-  if (secondStages.size && frame.band >= 16) {
-    const shapes = [{ ...sample, fill: "forward" }, underline(sample, { fill: "on_forward" })];
-    keys.push([shapes, "every second stage of a rank"]);
-  }
+  if (secondStages.size && frame.band >= 16) keys.push(pass.secondStageKey);
   if (frame.tags) keys.push(...axis.versionKeys);
   if (frame.strip) {
     const held = pass.memoryUnit === "bytes" ? "memory held" : "micro-batches in flight";

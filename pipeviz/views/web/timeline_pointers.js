@@ -4,6 +4,7 @@
 /** @import { Frame } from "./timeline_frame.js" */
 import { UPDATE_BAR } from "./constants.js";
 import { isBar } from "./timeline_shapes.js";
+import { explain } from "./subjects.js";
 
 const DRAG = 6; // pixels that a press may move and still be a click
 const CLOSEST = 24; // fingers that are nearer than this count as this far apart
@@ -78,7 +79,7 @@ export function listenToPointers(canvas, state, frame) {
   canvas.addEventListener("pointermove", (pointer) => {
     if (!down.has(pointer.pointerId)) {
       const subject = subjectUnder(pointer);
-      canvas.title = subject ? state.run.explain(subject).headline : "";
+      canvas.title = subject ? explain(state.run, subject).headline : "";
       canvas.style.cursor = pointer.offsetY < frame().top ? "ew-resize" : "pointer";
       return;
     }

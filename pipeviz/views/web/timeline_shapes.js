@@ -1,13 +1,13 @@
 // The part of the timeline that stays put while the cursor moves: ruler, tasks and memory.
 
 /** @import { Run } from "./run.js" */
-/** @import { Box, Lettering, Look, Point, Shape } from "./shapes.js" */
+/** @import { Box, Lettering, Point, Shape } from "./shapes.js" */
 /** @import { State } from "./state.js" */
 /** @import { Frame } from "./timeline_frame.js" */
 import { FADED, MARK, UPDATE_BAR } from "./constants.js";
-import { formatHeld, secondsScale } from "./format.js";
+import { formatHeld, secondsScale, ticks } from "./format.js";
 import { box, moved, path, text } from "./paint.js";
-import { lastUpTo } from "./run.js";
+import { lastUpTo } from "./lists.js";
 import { pairOutlines, secondCopyTint, sendArrows, versionTags } from "./timeline_overlays.js";
 
 const MAX_BOXES = 5000; // beyond this many in view, tasks blend into shares of their row
@@ -22,13 +22,6 @@ export function emphasis({ run, follow, critical }) {
   const onPath = new Set(critical ? run.axis.critical : []);
   return (task) => onPath.has(task) || (follow !== null && run.events.microbatch[task] === follow);
 }
-
-/**
- * Where a rank holds several stages, the tasks of every second one are underlined.
- * @type {(cell: Box, look: Look) => Box}
- */
-export const underline = ({ x, y, width, height }, look) =>
-  box(x + width / 6, y + height - 4, (width * 2) / 3, 2, look);
 
 /**
  * One task's box, with its label and its marks where they fit.
@@ -50,11 +43,13 @@ export function taskShapes({ run, scene }, frame, task, opacity = 1) {
   // A white label would vanish on a faded box.
   const ink =
     opacity < 1 ? { fill: "muted", opacity: 0.7 } : { fill: tinted ? "ink" : `on_${role}` };
+  // Where a rank holds several stages, the tasks of every second one are underlined.
   const underlined = cell.height >= 16 && run.secondStages.has(run.stage(task));
+  const { x, y, width, height } = cell;
   return [
     ...body,
     ...label(run, task, cell, ink),
-    ...(underlined ? [underline(cell, ink)] : []),
+    ...(underlined ? [box(x + width / 6, y + height - 4, (width * 2) / 3, 2, ink)] : []),
     ...marks(run, task, cell).map((shape) => ({ ...shape, opacity })),
   ];
 }
@@ -147,23 +142,17 @@ export function backdrop(state, frame) {
 /** @type {(run: Run, frame: Frame) => Shape[]} */
 function ruler({ axis }, frame) {
   const [factor, unit] = axis.unit === "seconds" ? secondsScale(frame.to) : [1, "clock"];
-  const labelWidth = 7 * String(Math.round(frame.to * factor)).length + (axis.clocked ? 16 : 40);
-  const least = (labelWidth / frame.scale) * factor;
-  const power = 10 ** Math.floor(Math.log10(least));
-  const round = power * ([1, 2, 5].find((times) => times * power >= least) ?? 10);
-  const step = axis.clocked ? Math.max(round, 1) : round;
-  const [first, last] = [frame.from, frame.to].map((time) => (time * factor) / step);
+  const [length, gap] = [frame.right - frame.left, axis.clocked ? 16 : 36];
+  const numbers = ticks([frame.from * factor, frame.to * factor], length, gap, axis.clocked);
   const look = { size: 11, fill: "muted" };
-  /** @type {Shape[]} */
-  const shapes = [text(frame.left - 14, 9, unit, { ...look, anchor: "end" })];
-  for (let tick = Math.ceil(first); tick <= last + 1e-9; tick++) {
-    const x = frame.x((tick * step) / factor);
-    shapes.push(
+  const lines = numbers.flatMap(([value, words]) => {
+    const x = frame.x(value / factor);
+    return [
       box(x - 0.5, frame.top - 5, 1, frame.height - frame.top + 5, { fill: "grid" }),
-      text(x, 9, String(+(tick * step).toPrecision(10)), { ...look, anchor: "middle" }),
-    );
-  }
-  return shapes;
+      text(x, 9, words, { ...look, anchor: "middle" }),
+    ];
+  });
+  return [text(frame.left - 14, 9, unit, { ...look, anchor: "end" }), ...lines];
 }
 
 /** @type {(run: Run, frame: Frame) => Shape[]} */

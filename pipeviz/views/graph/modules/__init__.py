@@ -16,8 +16,8 @@ from pipeviz.views.graph.grid import Block
 from pipeviz.views.graph.modules.labels import Label
 from pipeviz.views.graph.modules.layout import Boxes, Canvas, Frame, Layout
 from pipeviz.views.graph.modules.tree import Fold, ModuleTree
-from pipeviz.views.graph.window import Window
-from pipeviz.views.marks import failure_mark
+from pipeviz.views.graph.subgraph import Subgraph
+from pipeviz.views.marks import mark
 
 _SCREEN_WIDTH, _SCREEN_HEIGHT = 860, 680
 _FEW_NODES = 24  # a fold with no more shows every one, whatever room that takes
@@ -87,9 +87,9 @@ def _drawn_size(fold: Fold) -> int:
 
 
 @collector_paused()
-def modules_block(run: Run, window: Window, module: str | None) -> Block:
-    """The window's graph, or the first call of one `module` in it."""
-    tree = ModuleTree(with_calls(run, set(window.nodes)), window, run.settings.get("model", ""))
+def modules_block(run: Run, subgraph: Subgraph, module: str | None) -> Block:
+    """The subgraph's graph, or the first call of one `module` in it."""
+    tree = ModuleTree(with_calls(run, set(subgraph.nodes)), subgraph, run.settings.get("model", ""))
     fold = tree.root if module is None else _fold_named(tree, module)
     layout, canvas = layout_of(tree, fold), Canvas(start=0)
     layout.draw(canvas, 0, 0)
@@ -104,7 +104,7 @@ def modules_block(run: Run, window: Window, module: str | None) -> Block:
             nodes = tuple(tree.nodes[place] for place in shape.ref.nodes)
             shapes.append(replace(shape, ref=Ref(nodes=nodes, edge=edge, role=role)))
             if isinstance(shape, Box) and failed in nodes:
-                marks += tagged(failure_mark(shape.x, shape.y), Ref(nodes=nodes))
+                marks += tagged(mark("failure", shape.x, shape.y), Ref(nodes=nodes))
         elif role != "progress":
             shapes.append(replace(shape, ref=None))
     return Block(shapes + marks, 0, layout.width + 6, -6, layout.height, canvas.looks)

@@ -8,12 +8,11 @@ from msgspec.structs import replace
 from pipeviz.trace.graph import Node
 from pipeviz.trace.saved_memory import saved_bytes
 from pipeviz.trace.wording import counted, format_bytes
-from pipeviz.views.drawing.lettering import shortened, text_width
+from pipeviz.views.drawing.lettering import name_range, shortened, shortened_name, text_width
 from pipeviz.views.drawing.shapes import Box, Ref, Shape, Text
-from pipeviz.views.graph.dot import look_of, node_lines
 from pipeviz.views.graph.modules.tree import Fold, ModuleTree
+from pipeviz.views.graph.style import look_of, node_lines
 from pipeviz.views.looks import LOOKS
-from pipeviz.views.names import name_range, shortened_name
 
 _NAME, _DETAIL = 12, 11  # font sizes
 _HEIGHT, _SECOND_LINE = 24, 13

@@ -18,7 +18,7 @@ from pipeviz.views.graph.crossings import with_few_crossings
 from pipeviz.views.graph.layered_layout import Arc, Vertex
 from pipeviz.views.graph.modules.labels import Label, copies_behind, line_of, title, width_of
 from pipeviz.views.graph.modules.tree import Fold, ModuleTree
-from pipeviz.views.lines import line
+from pipeviz.views.looks import line
 
 _GAP, _WIDEST_GAP = 15, 44  # between two rows; edges that go far sideways need more
 _PADDING, _TITLE = 10, 8

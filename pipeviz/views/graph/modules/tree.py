@@ -15,7 +15,7 @@ from operator import eq
 from typing import Literal, NamedTuple
 
 from pipeviz.trace.graph import EdgeKind, Graph, Node
-from pipeviz.views.graph.window import Window, cell_of, forward_of
+from pipeviz.views.graph.subgraph import Subgraph, cell_of, forward_of
 
 _MAX_PARTS = 120  # of one fold; more are put into sections
 _MAX_PIPELINE_PARTS = 600  # its micro-batches lie side by side, and sections would cut across them
@@ -72,24 +72,24 @@ class ModuleTree:
     def __init__(
         self,
         graph: Graph,
-        window: Window,
+        subgraph: Subgraph,
         model: str = "",
         signatures: dict[Hashable, int] | None = None,
     ) -> None:
         self.graph = graph
         self.nodes: list[int] = []
         self._signatures = {} if signatures is None else signatures
-        has_phonies = any(edge.kind == "phony" for edge in window.edges)
+        has_phonies = any(edge.kind == "phony" for edge in subgraph.edges)
         self._max_parts = _MAX_PIPELINE_PARTS if has_phonies else _MAX_PARTS
         self._edges_into = defaultdict(list)
-        for source, target, kind in dict.fromkeys(window.edges):
+        for source, target, kind in dict.fromkeys(subgraph.edges):
             self._edges_into[target].append((source, kind))
         self._fold_of: dict[int, Fold] = {}  # each operator's fold
         self._leaf_copies: dict[tuple[int, int], Fold] = {}  # by leaf and user
         self._node_of: dict[Fold, int] = {}
         self.edges_around_parts = cache(self._edges_around_parts)
 
-        root = self._by_call(window)
+        root = self._by_call(subgraph)
         models = [
             part for part in root.parts if part.parts and not part.name and part.type == model
         ]
@@ -127,9 +127,9 @@ class ModuleTree:
                     edges.append(PartEdge(part, None, at, target, kind))
         return edges
 
-    def _by_call(self, window: Window) -> Fold:
+    def _by_call(self, subgraph: Subgraph) -> Fold:
         graph, root = self.graph, Fold("module")
-        cells = {cell for node in window.nodes.values() if (cell := cell_of(node))}
+        cells = {cell for node in subgraph.nodes.values() if (cell := cell_of(node))}
         scopes: dict[Hashable, Fold] = {}
         order: dict[Fold, int] = {}
 
@@ -152,7 +152,7 @@ class ModuleTree:
 
         # A named leaf is drawn in each call that uses it, and a phony one beside each user.
         copies: dict[Hashable, Fold] = {}
-        for index in (index for index in graph.forward_order if index in window.nodes):
+        for index in (index for index in graph.forward_order if index in subgraph.nodes):
             node, outer = graph.nodes[index], root
             if (cell := cell_of(node)) and len(cells) > 1:
                 if cell not in scopes:
@@ -171,7 +171,7 @@ class ModuleTree:
                     copies[key] = copies.get(key) or add_node(source, owner)
                     self._leaf_copies[source, index] = copies[key]
             self._fold_of[index] = add_node(index, owner)
-        for index in window.nodes.keys() - set(self._node_of.values()):
+        for index in subgraph.nodes.keys() - set(self._node_of.values()):
             self._fold_of[index] = add_node(index, root)
         # Each thread numbers its nodes from 0, so calls are ordered by their last node.
         for fold in reversed(list(root.below())):

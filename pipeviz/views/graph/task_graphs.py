@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from pipeviz.schedules.actions import is_checkpointed
 from pipeviz.trace.graph import Edge, Node
 from pipeviz.trace.run import Run
-from pipeviz.views.graph.window import Cell, Window, cell_of, forward_of
-from pipeviz.views.marks import is_badge, marks_by_task
+from pipeviz.views.graph.subgraph import Cell, Subgraph, cell_of, forward_of
+from pipeviz.views.marks import PORTALS, marks_by_task
 
 
 @dataclass
-class Contents:
+class TaskGraph:
     """One task's nodes and inner edges. It has a `clock` where its column does not tell it."""
 
     cell: Cell
@@ -37,23 +37,23 @@ class Contents:
         return f"stage {self.cell[0]}, micro-batch {self.cell[1]}: {len(self.nodes)} nodes"
 
 
-def contents_of(run: Run, window: Window) -> list[Contents]:
-    """Every task in the window that ran or has a node, by stage and then by micro-batch."""
-    tasks: dict[Cell, Contents] = {}
+def task_graphs(run: Run, subgraph: Subgraph) -> list[TaskGraph]:
+    """Every task in the subgraph that ran or has a node, by stage and then by micro-batch."""
+    tasks: dict[Cell, TaskGraph] = {}
 
-    def task_at(cell: Cell) -> Contents:
-        return tasks.get(cell) or tasks.setdefault(cell, Contents(cell))
+    def task_at(cell: Cell) -> TaskGraph:
+        return tasks.get(cell) or tasks.setdefault(cell, TaskGraph(cell))
 
-    for index, node in window.nodes.items():
+    for index, node in subgraph.nodes.items():
         if cell := cell_of(node):
             task_at(cell).nodes[index] = node
             tasks[cell].checkpointed |= node.kind == "recompute"
-    for edge in dict.fromkeys(window.edges):
-        cell = cell_of(window.nodes[edge.source])
+    for edge in dict.fromkeys(subgraph.edges):
+        cell = cell_of(subgraph.nodes[edge.source])
         if cell and edge.target in tasks[cell].nodes:
             tasks[cell].edges.append(edge)
 
-    stages, microbatches = set(window.stages), set(window.microbatches)
+    stages, microbatches = set(subgraph.stages), set(subgraph.microbatches)
     for event in run.events:
         action = event.action
         if action and action.stage in stages and action.microbatch in microbatches:
@@ -68,7 +68,7 @@ def contents_of(run: Run, window: Window) -> list[Contents]:
     for (stage, microbatch, _), names in marks_by_task(run).items():
         if stage is not None and microbatch is not None and (stage, microbatch) in tasks:
             badges = tasks[stage, microbatch].badges
-            badges += [name for name in names if is_badge(name) and name not in badges]
+            badges += [name for name in names if name not in (*PORTALS, *badges)]
     failed = run.failure and run.failure.action
     if failed and (failed.stage, failed.microbatch) in tasks:
         task = tasks[failed.stage, failed.microbatch]

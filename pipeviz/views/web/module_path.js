@@ -1,12 +1,12 @@
 // The way from a whole graph down to the module that is open.
 //
-// A place is a position in the root's list of nodes. Each module covers a stretch of places.
+// A place is a position in the root's list of nodes. Each module covers a range of places.
 
-/** @import { Door, FoldPage } from "./scene.js" */
+/** @import { Submodule, FoldPage } from "./scene.js" */
 
-/** @typedef {{ copies: Door[], door: Door, start: number }} Step `start` is its first place */
+/** @typedef {{ copies: Submodule[], module: Submodule, start: number }} Step `start` is its first place */
 
-export class Trail {
+export class ModulePath {
   /** @type {Step[]} */
   steps = [];
 
@@ -21,7 +21,7 @@ export class Trail {
 
   /** The page that shows; undefined if it was left out. */
   get page() {
-    const number = this.steps.length ? this.steps[this.steps.length - 1].door[1] : this.root;
+    const number = this.steps.length ? this.steps[this.steps.length - 1].module.page : this.root;
     return number === null ? undefined : this.pages[number];
   }
 
@@ -32,12 +32,12 @@ export class Trail {
 
   /**
    * Go into one of the modules that a box stands for: that around a place, or else the first.
-   * @param {Door[]} copies
+   * @param {Submodule[]} copies
    * @param {number} place
    */
   open(copies, place) {
-    const door = copies.find((each) => this.#leadsTo(each, place)) ?? copies[0];
-    this.steps.push({ copies, door, start: this.start + door[2] });
+    const module = copies.find((each) => this.#leadsTo(each, place)) ?? copies[0];
+    this.steps.push({ copies, module, start: this.start + module.offset });
   }
 
   /**
@@ -56,9 +56,9 @@ export class Trail {
   choose(depth, copy) {
     const [{ copies, start }, length] = [this.steps[depth], this.steps.length];
     const within = this.start - start;
-    const size = this.steps[length - 1].door[3];
+    const size = this.steps[length - 1].module.size;
     this.close(depth);
-    this.open(copies, this.start + copies[copy][2]);
+    this.open(copies, this.start + copies[copy].offset);
     this.#descend(this.start + within, length, size);
   }
 
@@ -67,8 +67,8 @@ export class Trail {
    * @param {number} place
    */
   follow(place, depth = this.steps.length) {
-    const isAround = (/** @type {Step} */ { start, door }) =>
-      start <= place && place < start + door[3];
+    const isAround = (/** @type {Step} */ { start, module }) =>
+      start <= place && place < start + module.size;
     const lost = this.steps.findIndex((step) => !isAround(step));
     if (lost >= 0) this.close(lost);
     this.#descend(place, depth);
@@ -78,23 +78,24 @@ export class Trail {
    * The modules of the smallest box on the page that holds a place, and at least `size` places.
    * @param {number} place
    */
-  around(place, size = 1) {
-    const holds = (/** @type {Door} */ door) => door[3] >= size && this.#leadsTo(door, place);
+  #around(place, size = 1) {
+    const holds = (/** @type {Submodule} */ module) =>
+      module.size >= size && this.#leadsTo(module, place);
     const boxes = this.page?.opens.filter((copies) => copies.some(holds)) ?? [];
-    return boxes.sort((a, b) => a[0][3] - b[0][3]).at(0);
+    return boxes.sort((a, b) => a[0].size - b[0].size).at(0);
   }
 
   /** @type {(place: number, depth: number, size?: number) => void} */
   #descend(place, depth, size) {
     while (this.steps.length < depth) {
-      const copies = this.around(place, size);
+      const copies = this.#around(place, size);
       if (!copies) return;
       this.open(copies, place);
     }
   }
 
-  /** @type {(door: Door, place: number) => boolean} */
-  #leadsTo([, , offset, size], place) {
+  /** @type {(module: Submodule, place: number) => boolean} */
+  #leadsTo({ offset, size }, place) {
     return this.start + offset <= place && place < this.start + offset + size;
   }
 }

@@ -1,5 +1,6 @@
 """The part of a graph that `stage=` and `microbatch=` ask for."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from numbers import Integral
@@ -13,7 +14,7 @@ Cell = tuple[int, int]  # a task's stage and micro-batch
 
 
 @dataclass(frozen=True)
-class Window:
+class Subgraph:
     """Chosen stages and micro-batches, with their nodes by index and the edges among those."""
 
     stages: list[int]
@@ -35,7 +36,7 @@ def forward_of(cell: Cell) -> str:
     return f"{cell[0]}F{cell[1]}"
 
 
-def window_on(run: Run, stage: Choice, microbatch: Choice) -> Window:
+def subgraph_of(run: Run, stage: Choice, microbatch: Choice) -> Subgraph:
     """The nodes of the chosen tasks with the parameters that they use; all, if none is chosen."""
     nodes, edges = dict(enumerate(run.graph.nodes)), list(run.graph.edges)
     cells = {cell for node in nodes.values() if (cell := cell_of(node))}
@@ -54,7 +55,7 @@ def window_on(run: Run, stage: Choice, microbatch: Choice) -> Window:
         }
         nodes = {index: node for index, node in nodes.items() if index in kept}
         edges = [edge for edge in edges if edge.source in kept and edge.target in kept]
-    return Window(stages, microbatches, nodes, edges, ", ".join(captions))
+    return Subgraph(stages, microbatches, nodes, edges, ", ".join(captions))
 
 
 def chosen(name: str, choice: Choice, present: set[int]) -> list[int]:
@@ -74,3 +75,16 @@ def chosen(name: str, choice: Choice, present: set[int]) -> list[int]:
     if not numbers:
         raise ValueError(f"{name}={choice!r} chooses nothing; leave it out to see all")
     return sorted(set(numbers))
+
+
+def clusters(subgraph: Subgraph) -> dict[Cell | None, list[int]]:
+    """The nodes of each task. A parameter goes with the task that uses it, if only one does."""
+    users = defaultdict(set)
+    for source, target, _ in subgraph.edges:
+        users[source].add(cell_of(subgraph.nodes[target]))
+    found = defaultdict(list)
+    for index, node in subgraph.nodes.items():
+        parameter = node.kind == "leaf" and node.stage is not None and not cell_of(node)
+        only_user = parameter and len(users[index]) == 1
+        found[next(iter(users[index])) if only_user else cell_of(node)].append(index)
+    return dict(sorted(found.items(), key=lambda item: item[0] or ()))
