@@ -31,7 +31,7 @@ PLAY = """(root, steps) => steps.map((step) => {
 def open_free_play(page, folder, *builders):
     """What a notebook saves of these builders, whose cap and backward can still be chosen."""
     path = folder / "notebook.html"
-    path.write_text(web_page("", "".join(b._stand_in()[1] for b in builders)), encoding="utf-8")
+    path.write_text(web_page("", "".join(b._fallback()[1] for b in builders)), encoding="utf-8")
     page.goto(path.as_uri())
     return page.locator(".pv-builder")
 
