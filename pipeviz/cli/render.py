@@ -176,7 +176,6 @@ def _pass(name: str, trace: Trace, number: int | None) -> Trace:
 def _save(view: str, traces: dict[str, Trace], output: Path, options: dict[str, Any]) -> None:
     from pipeviz.views.bundle import web_page
     from pipeviz.views.diagnosis import plot_diagnosis
-    from pipeviz.views.graph import plot_graph
 
     trace = next(iter(traces.values()))
     if view == "explorer":
@@ -188,8 +187,7 @@ def _save(view: str, traces: dict[str, Trace], output: Path, options: dict[str, 
     elif view == "diagnosis":
         picture = plot_diagnosis(trace.diagnose(), **options)
     else:
-        plot = plot_graph if view == "graph" else getattr(pv, f"plot_{view}")
-        picture = plot(trace, **options)
+        picture = getattr(pv, f"plot_{view}")(trace, **options)
     if output.suffix.lower() == ".html":
         write_atomically(output, web_page(picture.drawing.title, picture.svg()))
     else:

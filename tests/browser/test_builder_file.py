@@ -90,7 +90,7 @@ def test_the_page_plays_random_games_as_python_does(page, tmp_path):
             else:
                 assert on_page["hint"].startswith("The schedule" if draft.open else "Finished")
             seen.add("refusal" if refusal else "hint" if hint else on_page["hint"][:2])
-    assert seen == {"refusal", "hint", "No", "Fi"}
+    assert seen == {"refusal", "hint", "Th", "Fi"}
 
 
 def test_free_play_explains_and_scores(page, tmp_path):

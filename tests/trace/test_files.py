@@ -13,7 +13,6 @@ from pipeviz.trace import file_format
 from pipeviz.trace.axes import AXES
 from pipeviz.trace.run import Failure, Layer, Run, Stage
 from pipeviz.views.display import mimebundle
-from pipeviz.views.graph import plot_graph
 from tests.schedules.helpers import legal_schedules
 
 # A real recording: hand-made code, then pipe(x) with a skip, a zb_h1 step, and a call that failed.
@@ -301,5 +300,5 @@ def test_whatever_loads_can_be_shown_by_every_view(path, seed):
             assert "<svg" in plot(trace, axis).svg()
     if trace.graph.nodes:
         for detail in ("tasks", "plumbing"):
-            assert "<svg" in plot_graph(trace, detail).svg()
-        plot_graph(trace, "ops").save(path.with_suffix(".dot"))
+            assert "<svg" in pv.plot_graph(trace, detail).svg()
+        pv.plot_graph(trace, "ops").save(path.with_suffix(".dot"))
