@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 import pipeviz as pv
 from pipeviz.cli import main
+from pipeviz.trace.diagnosis.advice import Advice
 from pipeviz.trace.events import task_event
 from pipeviz.trace.run import Failure, Layer, Run, Stage
 from pipeviz.views.diagnosis import diagnosis_drawing
@@ -109,6 +110,15 @@ def test_the_head_is_blamed_for_the_last_stage():
     diagnosis = job(layers=[(1,) * 6] * 3 + [(1,) * 6 + (4,)]).diagnose()
     assert first(diagnosis, "cut").balance == (7, 7, 7, 4)
     assert "balance=[7, 7, 7, 4]" in str(diagnosis)
+
+
+def test_notes_say_a_shared_assumption_once_and_explain_a_negative_cause():
+    diagnosis = job(pv.Schedule.named("gpipe", P, M)).diagnose()
+    diagnosis.advice = tuple(Advice("cut", "", assumes=each) for each in ("a", "", "b", "a"))
+    assert diagnosis.notes == ("Changes 1 and 4 assume a.", "Change 3 assumes b.")
+    # A small first and last micro-batch fill and drain the pipeline sooner.
+    lucky = job(size=lambda mb: 0.5 if mb in (0, M - 1) else 1).diagnose()
+    assert lucky.seconds["uneven_microbatches"] < 0 and "A negative cause saves" in str(lucky)
 
 
 def test_memory_is_against_today():

@@ -15,9 +15,10 @@ from pipeviz.disk import PathLike
 from pipeviz.trace.diagnosis.advice import Advice, advise, can_try_changes
 from pipeviz.trace.diagnosis.causes import CAUSES, Steps
 from pipeviz.trace.run import Run
-from pipeviz.trace.wording import counted, format_time, run_title
+from pipeviz.trace.wording import counted, format_time, listed, run_title
 
 _NOTABLY_SLOWER = 1.1
+_NOTABLE_SHARE = 0.005  # of a step
 _NOT_TRIED = (
     "No other cut or schedule was tried. That takes passes of one training step each, with the "
     "tasks of all ranks."
@@ -48,12 +49,16 @@ class Diagnosis:
     @property
     def notes(self) -> tuple[str, ...]:
         """What the figures rest on, and what they leave out."""
-        numbered = enumerate(self.advice, 1)
-        assumed = (
-            f"Change {number} assumes {it.assumes}." for number, it in numbered if it.assumes
-        )
-        untried = [] if can_try_changes(self._steps) else [_NOT_TRIED]
-        return (*self._steps.notes(), *untried, *assumed)
+        notes = list(self._steps.notes())
+        if min(map(self.share, ("uneven_stages", "uneven_microbatches"))) <= -_NOTABLE_SHARE:
+            notes.append("A negative cause saves time: uneven tasks happened to fit together well.")
+        if not can_try_changes(self._steps):
+            notes.append(_NOT_TRIED)
+        for assumption in dict.fromkeys(advice.assumes for advice in self.advice if advice.assumes):
+            numbers = [n for n, it in enumerate(self.advice, 1) if it.assumes == assumption]
+            subject = "Change {} assumes" if len(numbers) == 1 else "Changes {} assume"
+            notes.append(f"{subject.format(listed(numbers))} {assumption}.")
+        return tuple(notes)
 
     @property
     def title(self) -> str:
@@ -72,7 +77,7 @@ class Diagnosis:
         """The finding, in two or three sentences."""
         idle = 1 - self.share("work")
         text = f"A step takes {self.time(self.step_seconds)}, and ranks idle for {idle:.0%} of it."
-        if self.share(self.cause) >= 0.005:
+        if self.share(self.cause) >= _NOTABLE_SHARE:
             text += f" The largest cause is {CAUSES[self.cause].phrase}."
         if ratio := self.slow_stage_ratio:
             text += f" Stage {self.slowest_stage} works {ratio:.1f} times as long as the others."

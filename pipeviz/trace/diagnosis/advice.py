@@ -41,8 +41,10 @@ class Advice:
     @property
     def memory_in_words(self) -> str:
         """Such as "1.8× the activations"."""
-        same = 1 / _SAME_MEMORY <= self.memory <= _SAME_MEMORY
-        return "the same memory" if same else f"{round(self.memory, 2):g}× the activations"
+        if 1 / _SAME_MEMORY <= self.memory <= _SAME_MEMORY:
+            return "the same memory"
+        decimals = 0 if self.memory >= 10 else 1 if self.memory >= 1.1 else 2
+        return f"{round(self.memory, decimals):g}× the activations"
 
 
 Trial = tuple[Advice, Setup]
