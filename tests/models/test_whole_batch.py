@@ -301,3 +301,45 @@ def test_a_loss_that_only_training_takes_is_tried_and_eval_is_never_called():
 
     model = Merges(forward, calls=0)
     assert_like_plain(cut(model, rows()), copy.deepcopy(model), rows(), itself)
+
+
+class Spans(nn.Module):
+    def __init__(self, combine):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
+        self.combine = combine
+
+    def forward(self, x, starts, ends):
+        scores = self.blocks[1](self.blocks[0](x))
+        losses = map(functional.cross_entropy, (scores, -scores), (starts, ends))
+        loss = self.combine(*losses, scores)
+        return {"loss": loss, "time_first": scores.t()}
+
+
+def spans():
+    labels = torch.randint(4, (2, 16))
+    labels[0, :5] = labels[1, 9:] = -100
+    return torch.randn(16, 4), *labels
+
+
+@pytest.mark.parametrize(
+    "combine", [lambda a, b, _: (a + b) / 2, lambda a, b, scores: a + scores.square().mean()]
+)
+def test_a_models_own_loss_needs_no_probe(combine):
+    model, batch, seen = Spans(combine), spans(), []
+    model.blocks[0].register_forward_hook(lambda *_: seen.append(torch.is_grad_enabled()))
+    pipe = cut(model, batch, stages=2)
+    pipe(*batch)
+    seen.clear()
+    outputs = pipe(*batch), model(*batch)
+    assert seen == [True] * 5
+    torch.testing.assert_close(*outputs)
+    found = (torch.autograd.grad(each["loss"], model.parameters()) for each in outputs)
+    torch.testing.assert_close(*found)
+
+
+def test_a_loss_that_is_no_mean_over_rows_is_refused():
+    batch = spans()
+    pipe = cut(Spans(lambda a, b, _: a * b), batch, stages=2)
+    with pytest.raises(ValueError, match=r"(?s)output\['loss'\].*cannot be joined.*a \* b"):
+        pipe(*batch)

@@ -120,7 +120,8 @@ class Isolation:
         self.changed_themselves: set[str] = set()
         self._extension = variables_of if with_variables else None
         # A model writes its kind of loss into its config. Its blocks hold that, but never read it.
-        self._ignored = [model, *map(hugging_face_config, model.modules())]
+        configs = map(hugging_face_config, model.modules())
+        self._ignored = [model, *(config for config in configs if config is not None)]
         self._states = {name: self._state_of(name) for name in self.blocks}
 
     @contextmanager

@@ -118,9 +118,15 @@ class CutModel:
         corrector = Corrector(whole.tape, run_ahead)
         correct = cache(lambda part, size: corrector.corrections(part.tape, size / batch.rows))
         corrections = tuple(map(correct, parts, sizes))
+        self._look_for_mixing(whole, parts, batch, sizes)
+        for part, own in zip(parts, corrections, strict=True):
+            own.overrule_joins(self._tried_joins, part.tape)
+        return corrections
 
-        # To see whether forward mixes the rows, new lines are tried on four of them. A loss, or a
-        # path that a micro-batch takes alone, is tried on the real micro-batches.
+    def _look_for_mixing(
+        self, whole: Watched, parts: list[Watched], batch: Batch, sizes: list[int]
+    ) -> None:
+        """That costs several forwards, so it is done only for code that is new in some way."""
         lines, has_loss = {step.line for step in whole.tape.steps}, returns_loss(whole.tape)
         has_own_path = any(
             (not part.programs and part.checks) or not are_alike(whole.tape, part.tape)
@@ -128,12 +134,10 @@ class CutModel:
             if has_loss or not part.programs  # a loss that loops over the rows: on every batch
         )
         if has_own_path or not lines <= self._tried_lines:
+            # Four rows will do, except for a loss, or a path that only some micro-batches take.
             sample = sizes if has_own_path or has_loss else [min(2, batch.rows // 2)] * 2
             self._tried_joins |= compare_with_whole(self._library.empty_copy(), batch, sample)
             self._tried_lines |= lines
-        for part, own in zip(parts, corrections, strict=True):
-            own.overrule_joins(self._tried_joins, part.tape)
-        return corrections
 
     def _programs(self, watched: Watched) -> list[Program]:
         if not watched.programs:

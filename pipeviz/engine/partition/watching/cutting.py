@@ -172,7 +172,7 @@ def _named_cut(tape: Tape, names: Sequence[str]) -> list[ModuleCall]:
     usable = [call for call, count in blocks_before.items() if 0 < count < len(tape.blocks)]
     cut = []
     for name in names:
-        call = next((e for e in tape.calls if f"{e.module}.".startswith(f"{name}.")), None)
+        call = next((it for it in tape.calls if f"{it.module}.".startswith(f"{name}.")), None)
         if call is None or call not in usable:
             known = [each.module for each in usable if each.repeat == 0]
             raise ValueError(_wrong_name(name, known, is_called=call is not None))

@@ -26,7 +26,7 @@ def intercepting(model: nn.Module, on_module: Handler, on_function: Handler) -> 
     thread = threading.current_thread()
 
     def rerouted(original: Any, handler: Callable[..., Any]) -> Any:
-        @functools.wraps(original, updated=())
+        @functools.wraps(original, assigned=(), updated=())  # `apply` reads only the signature
         def method(*args: Any, **kwargs: Any) -> Any:
             if threading.current_thread() is thread:
                 return handler(original, args, kwargs)
