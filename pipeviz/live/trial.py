@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from pipeviz.engine import GPipe
-from pipeviz.engine.microbatch import Batch
 from pipeviz.engine.nested import tensors_in
 from pipeviz.engine.recording import record
 from pipeviz.engine.verify.sandbox import sandboxed
@@ -26,8 +25,6 @@ def run_trial(
     checkpoint: str,
 ) -> tuple[Trace, str]:
     """Record a step of `pipe`'s model, cut to fit `schedule`, and say how it went."""
-    rows = Batch.of_inputs(pipe._inputs(x)).rows
-    _check_sizes(schedule, rows, len(pipe) if pipe._model is None else None)
     loss_fn = loss_fn or _default_loss
     # `step` keeps a stage once, so two copies of the model must share a device.
     devices = list(dict.fromkeys(pipe.devices))[: 1 if schedule.replicas > 1 else None]
@@ -37,6 +34,7 @@ def run_trial(
         "checkpoint": checkpoint,
     }
     with sandboxed(pipe, x, target, loss_fn) as sandbox:
+        _check_sizes(schedule, sandbox.batches.rows, len(pipe) if pipe._model is None else None)
         recut = partial(pipe._recut, schedule.stages, x, **options)
         reduction, trial = sandbox.reduction(recut), recut()
         # The first step pays for threads and allocations, and is not typical.

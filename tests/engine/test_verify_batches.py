@@ -17,14 +17,15 @@ def after(function, x, target, loss_fn=mse_loss):
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.long, torch.float64])
 @pytest.mark.parametrize("shape", [(8,), (8, 4)])
-def test_a_masked_mean_while_nothing_is_masked(dtype, shape):
+def test_a_masked_mean_while_all_rows_are_masked_alike(dtype, shape):
     def masked_mean(output, mask):
         return (output.square().view(*mask.shape, -1).mean(-1) * mask).sum() / mask.sum().clamp(1)
 
     mask = torch.ones(shape, dtype=dtype)
+    mask.view(8, -1)[:, 3:] = 0
     report = after(torch.tanh, rows(), mask, masked_mean)
     assert verdicts(report) == ["matches", "differs", "differs"] and "a mask" in report.reason
-    assert mask.all()
+    assert mask.view(8, -1)[:, :3].all()
 
 
 @pytest.mark.parametrize("count", [8, 1])
@@ -86,6 +87,15 @@ def test_a_branch_behind_many_weights_that_start_at_zero():
     gates = nn.ParameterList(torch.zeros(4, dtype=torch.float64) for _ in range(4))
     layer = With(lambda it, x: x + it.gates[0] * it.gates[1] * it.gates[2] * x.mean(0), gates=gates)
     assert not around(layer)
+
+
+def test_the_fast_path_of_torchs_encoder_raises_no_alarm():
+    layer = nn.TransformerEncoderLayer(4, 2, 4, dropout=0, batch_first=True)
+    model = nn.TransformerEncoder(layer, 2)
+    x, padding = torch.randn(4, 3, 4), torch.arange(3) > torch.tensor([[0], [1], [2], [1]])
+    batch = {"src": x, "src_key_padding_mask": padding}
+    assert pv.verify(pv.pipeline(model, batch, 2, chunks=2, devices="cpu"), batch, x, mse_loss)
+    assert torch.backends.mha.get_fastpath_enabled()
 
 
 def test_code_that_mixes_the_rows_only_in_eval():

@@ -4,6 +4,7 @@ import copy
 import enum
 import itertools
 import queue
+import random
 import threading
 import time
 import warnings
@@ -275,6 +276,15 @@ def test_an_average_that_starts_at_its_first_value(momentum):
     assert wrong(around(With(follows, level=None))) == [("attribute", "1.level")]
 
 
+@pytest.mark.parametrize("best", [min, max])
+def test_the_best_value_so_far(best):
+    def keeps(self, x):
+        self.best = (best([x.mean().item(), *self.best[:1]]),)
+        return x
+
+    assert wrong(around(With(keeps, best=()))) == [("attribute", "1.best[0]")]
+
+
 def counting_up():
     step = 0
     while True:
@@ -316,11 +326,62 @@ def test_a_list_that_only_the_training_loop_reads_is_a_log():
             self.outputs.append(x.detach())
             return outputs
 
+        def report(self):
+            print(self.summary())
+
         def summary(self):
             return torch.cat(self.outputs)
 
     report = around(Recorder())
     assert report.ok and "len(1.outputs)" in logs(report)
+
+
+@pytest.mark.parametrize("is_detached", [False, True])
+def test_an_auxiliary_loss_that_a_layer_keeps_for_the_training_loop(is_detached):
+    def routes(self, x):
+        self.penalty = (x.detach() if is_detached else x).square().mean()
+        return x
+
+    def loss_fn(output, target):
+        history["loss"].append(loss := mse_loss(output, {"loss": target}["loss"]))
+        return loss
+
+    history = {"loss": []}
+    report = around(With(routes), loss_fn)
+    assert wrong(report) == [("attribute", "1.penalty")] * (not is_detached)
+
+
+@pytest.mark.parametrize(
+    ("draw", "ok"),
+    [
+        (lambda _: torch.rand(()), True),
+        (lambda _: np.random.rand(), True),
+        (lambda it: it.own.random(), False),
+    ],
+)
+def test_a_rare_event_that_does_not_come_is_told(draw, ok):
+    report = around(With(lambda it, x: 0 * x if draw(it) < 1e-9 else x, own=random.Random(0)))
+    assert wrong(report) == [("attribute", "1.own")] * (not ok)
+    assert not ok or "random streams" in logs(report)[0]
+
+
+@pytest.mark.parametrize("entries", [0, 3])
+def test_a_window_of_losses_that_nothing_reads_is_a_log(entries):
+    def loss_fn(output, target):
+        loss = mse_loss(output, target)
+        window.append(loss.item())
+        return loss
+
+    window = deque([0.5] * entries, maxlen=3)
+    report = around(linear(), loss_fn)
+    assert report.ok and len(logs(report)) == 1 and len(window) == entries
+
+
+def test_an_input_in_a_no_chunk_is_no_stray_weight():
+    batch = rows(), pv.NoChunk([rows(1, requires_grad=True)])
+    pipe = pipeline(nn.Sequential(Fn(lambda it: it[0] * it[1][0]), linear()))
+    report = pv.verify(pipe, batch, rows(), mse_loss)
+    assert report.ok and report.rows[-1].name == "input[1][0]"
 
 
 def test_state_that_is_passed_in_with_the_batch():
@@ -562,6 +623,13 @@ def test_a_check_that_shows_little_says_so(x, words):
     report = pv.verify(pipeline(mlp().to(x.dtype)), x, torch.ones_like(x), mse_loss)
     assert report.ok and len(report.notes) == bool(words)
     assert not words or (words in str(report) and words in report._repr_html_())
+
+
+def test_a_model_in_eval_mode_gets_a_note():
+    report = pv.verify(
+        pipeline(nn.Sequential(linear(), nn.Dropout())).eval(), rows(), rows(), mse_loss
+    )
+    assert report.ok and "training mode was not checked" in report.notes[0]
 
 
 def test_a_weight_that_gets_only_zero_gradients_is_named():

@@ -7,9 +7,11 @@ a layer's last output, or a count or a list that the model adds to and never rea
 import gc
 import itertools
 import operator
+import pickle
 import queue
+import random
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from contextlib import suppress
 from enum import Enum
 from numbers import Number
@@ -19,7 +21,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pipeviz.engine.fidelity.randomness.global_generators import default_generator
 from pipeviz.engine.fidelity.state.contents import LONGEST, Items, places_of
+from pipeviz.engine.fidelity.state.undoing import python_generators
 from pipeviz.engine.fidelity.state.variables import places_beyond
 from pipeviz.engine.nested import tensors_in
 from pipeviz.engine.torch_internals import MODULE_TABLES
@@ -27,6 +31,8 @@ from pipeviz.engine.verify.batches import GIVEN, Round
 from pipeviz.engine.verify.closeness import are_identical
 from pipeviz.engine.verify.sandbox import Sandbox
 from pipeviz.engine.verify.tallies import is_tally
+
+_STREAMS = "random streams"
 
 Reading = dict[str, Any]  # tensors, numbers and texts, by their paths
 
@@ -36,7 +42,9 @@ class Attributes:
 
     def __init__(self, sandbox: Sandbox) -> None:
         contents, names = sandbox.marks.contents, dict(sandbox.names)
-        self._sandbox, self._owners = sandbox, dict[str, Any]()
+        generators = map(default_generator, {torch.device("cpu"), *sandbox.pipe.devices})
+        self._sandbox = sandbox
+        self._owners: dict[str, Any] = {_STREAMS: [*generators, *python_generators()]}
         for owner in contents.objects:
             if id(owner) in contents.readings and not _is_array(owner):
                 name = names.get(id(owner), getattr(owner, "__name__", type(owner).__name__))
@@ -56,65 +64,73 @@ class Attributes:
     def values(self) -> dict[tuple[str, str], Any]:
         """By kind and name. An "attribute" is state. A "log" does not decide the verdict."""
         changes = self._changes()
-        state = {
-            ("attribute", name): changes.pop(name, self._start.get(name)) for name in self._state
-        }
-        return state | {
-            ("log", name): it for name, it in changes.items() if name not in self._clocks
-        }
+        state = {("attribute", it): changes.get(it, self._start.get(it)) for it in self._state}
+        no_logs = self._clocks.union(self._state)
+        return state | {("log", it): changes[it] for it in changes if it not in no_logs}
 
     def _find_state(self) -> list[str]:
         first, second = self._after(GIVEN, GIVEN)
-        if not first and not second:
-            return []
         lasting = self._changes()  # an iterator or a queue, which cannot be set back
-        self._clocks = set(_differing(first, *self._after(GIVEN), self._start)) - set(lasting)
         # A moving average that starts at its first value stands still until another batch comes.
         other = Round(rows=[at // 2 for at in range(self._sandbox.batches.rows)])
-        _, after_other = self._after(other, GIVEN)
-        changing = _differing(first, second, self._start)
-        grown = tuple(f"{name[4:-1]}[" for name in changing if name.startswith("len("))
-        remembering = [
-            name
-            for name in _differing(first, after_other, self._start)
-            if not name.startswith(("len(", *grown)) and name in first
-        ]
-        objects, state = self._sandbox.marks.contents.objects, []
-        for name in dict.fromkeys([*changing, *remembering]):
-            value = first.get(name, self._start.get(name))
-            is_count = isinstance(value, int | float) and not value % 1
-            if name not in self._clocks and not (is_count and is_tally(name, objects)):
-                state.append(name)
-        return state
+        again, other_after_given = self._after(GIVEN, other)
+        other_alone, given_after_other = self._after(other, GIVEN)
+        self._clocks = set(self._differing(first, again)) - set(lasting)
 
-    def _after(self, *rounds: Round) -> list[Reading]:
-        """The changes after each plain iteration. They all get the same random numbers."""
+        found = self._differing(first, second)
+        lengths = "len(", *(f"{name[4:-1]}[" for name in found if name.startswith("len("))
+        for pair in (first, given_after_other), (other_alone, other_after_given):
+            found += [name for name in self._differing(*pair) if not name.startswith(lengths)]
+        objects, values = self._sandbox.marks.contents.objects, second or {}
+        found = [name for name in found if not is_tally(name, values.get(name), objects)]
+        # A single number that a forward keeps with its graph is there to be added to the loss.
+        for reading in filter(None, self._after(GIVEN, other, only_forward=True)):
+            kept = {name: it for name, it in reading.items() if isinstance(it, Tensor)}
+            found += [name for name, it in kept.items() if it.requires_grad and not it.dim()]
+        return [it for it in found if it not in self._clocks and not it.startswith(_STREAMS)]
+
+    def _after(self, *rounds: Round, only_forward: bool = False) -> list[Any]:
+        """The changes after each plain iteration, or None. All get the same random numbers."""
         sandbox, readings = self._sandbox, []
-        for each in rounds:
-            with suppress(Exception):  # it cannot run twice, or not on that batch
+        with suppress(Exception):  # it cannot run twice, or not on that batch
+            for each in rounds:
                 x, target, _ = sandbox.batches.make(each)
                 sandbox.marks.undo_random_streams()
-                sandbox.backward(sandbox.loss(sandbox.plain(x), target))
-            readings.append(self._changes())
+                output = sandbox.plain(x)
+                if not only_forward:
+                    sandbox.backward(sandbox.loss(output, target))
+                readings.append(self._changes())
         sandbox.marks.undo()
-        return readings
+        return readings + [None] * (len(rounds) - len(readings))
+
+    def _differing(self, first: Reading | None, second: Reading | None) -> list[str]:
+        """The paths in which two runs' changes differ, less those that only the second has."""
+        if first is None or second is None:
+            return []
+        old = self._start
+        names = (name for name in first | second if name in first or name in old)
+        return [
+            it
+            for it in names
+            if not _is_same(first.get(it, old.get(it)), second.get(it, old.get(it)))
+        ]
 
     def _changes(self) -> Reading:
         """What is not as it was at the start."""
         seen, start = dict(self._skipped), self._start
         return {
-            path: value.detach().clone() if isinstance(value, Tensor) else value
+            path: value.clone() if isinstance(value, Tensor) else value
             for name, owner in self._owners.items()
             for path, value in self._values_in(owner, name, seen)
             if path not in start or not _is_same(value, start[path])
         }
 
     def _values_in(self, item: Any, name: str, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
-        if isinstance(item, dict | list | tuple | set | deque | queue.Queue):
+        if isinstance(item, dict | list | tuple | Set | deque | queue.Queue):
             yield f"len({name})", item.qsize() if isinstance(item, queue.Queue) else len(item)
         for step, part in _parts(item):
             path = (name + step).lstrip(".")
-            if id(part) in self._skipped:
+            if id(part) in self._skipped and not _is_random(part):
                 yield path, f"the object at {id(part)}"
             elif isinstance(part, Tensor) or _is_array(part):
                 with suppress(TypeError, ValueError):  # such as an array of text
@@ -142,6 +158,9 @@ def _described(value: Any) -> Any:
     """A number or a text that stands for a value, without what it holds."""
     if isinstance(value, Number | str):
         return value
+    if _is_random(value):
+        state = value.get_state().tolist() if isinstance(value, torch.Generator) else value
+        return str(hash(pickle.dumps(state)))
     if isinstance(value, Enum | bytes | torch.dtype):
         return repr(value)
     if isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools"):
@@ -152,6 +171,11 @@ def _described(value: Any) -> Any:
     return (value if isinstance(value, FunctionType | type) else type(value)).__qualname__
 
 
+def _is_random(value: Any) -> bool:
+    is_numpys = str(type(value).__module__).startswith("numpy.random")
+    return is_numpys or type(value) in (random.Random, torch.Generator)
+
+
 def _is_array(value: Any) -> bool:
     return hasattr(type(value), "__array_interface__")
 
@@ -160,10 +184,3 @@ def _is_same(first: Any, second: Any) -> bool:
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         return are_identical(first, second)
     return first is second or (type(first) is type(second) and repr(first) == repr(second))
-
-
-def _differing(first: Reading, second: Reading, start: Reading) -> list[str]:
-    """The paths in which two changes differ. One that only the second has made is none of them."""
-    names = (name for name in first | second if name in first or name in start)
-    old = start.get
-    return [it for it in names if not _is_same(first.get(it, old(it)), second.get(it, old(it)))]

@@ -17,7 +17,7 @@ from pipeviz.engine.fidelity.state.undoing import Marks
 from pipeviz.engine.gpipe import GPipe
 from pipeviz.engine.marks import Chunk, NoChunk, without_marks
 from pipeviz.engine.microbatch import Batch
-from pipeviz.engine.nested import leaves
+from pipeviz.engine.nested import leaves, tensors_in
 
 
 class Round(NamedTuple):
@@ -59,14 +59,15 @@ class Batches:
         gradient is a copy, which spares the graph behind it.
         """
         marked = [it.tensor for it in leaves(self._given).values() if isinstance(it, NoChunk)]
-        stand_ins = {id(it): it for it in marked if not isinstance(it, Tensor | tuple)}
+        # What is in a NoChunk may be state, and so lasts from one iteration to the next.
+        stand_ins = {id(it): it for it in marked if not any(map(_is_copied, tensors_in(it)))}
         behind = {}
         for name, value in zip(("input", "target"), without_marks(self._given), strict=True):
             for path, leaf in leaves(value).items():
                 if id(leaf) in stand_ins:
                     continue
                 stand_ins[id(leaf)] = leaf
-                if isinstance(leaf, Tensor) and (leaf.requires_grad or leaf.is_inference()):
+                if isinstance(leaf, Tensor) and _is_copied(leaf):
                     fresh = leaf.detach()
                     if leaf.requires_grad:
                         behind[name + path] = fresh.requires_grad_()
@@ -78,7 +79,7 @@ class Batches:
             if isinstance(whole, Tensor):
                 rows = torch.tensor(round.rows, device=whole.device)
                 stand_ins[key] = stand_ins[key].index_select(dim, rows)
-                if round.pads and _is_unpadded(whole):
+                if round.pads and _is_unpadded(whole, dim):
                     _pad(stand_ins[key].movedim(dim, 0))
             else:
                 entries = (copy.deepcopy(whole[at], dict(stand_ins)) for at in round.rows or ())
@@ -101,19 +102,28 @@ class Batches:
 
     def _can_pad(self) -> bool:
         with suppress(Exception):  # the runs will tell what is wrong with the batch
-            return any(_is_unpadded(whole) for whole, _ in self._with_rows.values())
+            return any(_is_unpadded(*each) for each in self._with_rows.values())
         return False
 
 
-def _is_unpadded(value: Any) -> bool:
-    """Whether this may be a mask that hides nothing, or lengths that are all the same."""
-    if not isinstance(value, Tensor) or value.requires_grad or len(found := value.unique()) != 1:
+def _is_copied(tensor: Tensor) -> bool:
+    return tensor.requires_grad or tensor.is_inference()
+
+
+def _is_unpadded(value: Any, dim: int) -> bool:
+    """Whether this may be a mask, a length or an id that is the same in every row."""
+    if (
+        not isinstance(value, Tensor)
+        or value.requires_grad
+        or (value != value.narrow(dim, 0, 1)).any()
+    ):
         return False
-    return found.item() in (0, 1) or (not value.is_floating_point() and found.item() > 0)
+    found = set(value.unique().tolist())
+    return found <= {0, 1} or (len(found) == 1 and not value.is_floating_point() and min(found) > 0)
 
 
 def _pad(rows: Tensor) -> None:
-    """In the later rows, flip the end of a mask, or take one off a length."""
+    """In the later rows, change the end of a mask, or take one off a length."""
     end = rows[len(rows) // 2 :]
     end = end[..., end.size(-1) // 2 :] if end.dim() > 1 else end
-    end.copy_((end.long() - 1).abs())
+    end.fill_(abs(int(end.max()) - 1))

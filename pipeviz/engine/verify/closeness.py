@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.backends import mha
 
 from pipeviz.engine.fidelity.rows.joins import usual_size
 from pipeviz.engine.verify.report import Difference
@@ -65,8 +66,11 @@ def are_identical(first: Tensor, second: Tensor) -> bool:
     """Whether two tensors have exactly the same numbers."""
     if first.is_meta or second.is_meta:
         return True
+    with suppress(RuntimeError):  # the quick way, for dense tensors on one device
+        if first.equal(second):
+            return True
     first, second = _numbers(first), _numbers(second)
-    return first.shape == second.shape and (first.equal(second) or not _gaps(first, second).any())
+    return first.shape == second.shape and not _gaps(first, second).any()
 
 
 def _tolerance_for(eps: float) -> float:
@@ -93,13 +97,15 @@ def _numbers(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def true_float32() -> Iterator[None]:
-    """Switch TF32 off. It keeps three digits, and which ones depends on the number of rows."""
+def without_short_cuts() -> Iterator[None]:
+    """Switch off TF32, which keeps three digits, and attention's fast path, which skips padding."""
     cudnn: Any = torch.backends.cudnn
     mkldnn: Any = torch.backends.mkldnn
     operators = [cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul]
     operators += [mkldnn.conv, mkldnn.rnn, mkldnn.matmul]
     with ExitStack() as undo:
+        undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
         for each in operators:
             undo.callback(_set_precision, each, each.fp32_precision)
         # torch has older switches too. Reading one raises unless it agrees with the newer ones.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pipeviz.engine.gpipe import GPipe
 from pipeviz.engine.partition.sequential import change_to_origin
 from pipeviz.engine.verify.blame import Blame, blame
-from pipeviz.engine.verify.closeness import Closeness, largest, true_float32
+from pipeviz.engine.verify.closeness import Closeness, largest, without_short_cuts
 from pipeviz.engine.verify.notes import is_finite, notes
 from pipeviz.engine.verify.report import Difference, Outcome, Verification
 from pipeviz.engine.verify.sandbox import sandboxed
@@ -58,7 +58,7 @@ def verify(
     if schedule is not None:
         schedules = {schedule_for(schedule, len(pipe.devices), pipe.chunks).name: schedule}
 
-    with true_float32(), sandboxed(pipe, x, y, loss_fn, model) as sandbox:
+    with without_short_cuts(), sandboxed(pipe, x, y, loss_fn, model) as sandbox:
         closeness = Closeness(sandbox.dtypes)
         training = Training(sandbox)
         closeness.starts = _kept(training.state(sandbox.model))
@@ -135,7 +135,7 @@ class _Trial:
 
 def _expected(training: Training) -> tuple[list[Values], list[str]]:
     """Choose the rounds that the plain model can run. Gives its values, and notes on the others."""
-    choices, untried = training.sandbox.batches.rounds(), []
+    choices, untried = training.sandbox.batches.rounds(), list[str]()
     while True:
         training.rounds, expected = [each[0] for each in choices], list[Values]()
         try:

@@ -1,24 +1,20 @@
 """What the user's code calls the weights and objects that it uses, for the report."""
 
-from contextlib import suppress
 from itertools import chain
 from types import FunctionType
 from typing import Any
 
 from torch import Tensor, nn
 
+from pipeviz.engine.fidelity.state.contents import Contents
 
-def variable_names(objects: list[Any]) -> dict[int, str]:
-    """What the functions among `objects` call their variables, and the parts of those, by id."""
+
+def variable_names(contents: Contents) -> dict[int, str]:
+    """What the functions call their variables, and the parts of those, by id."""
     names: dict[int, str] = {}
-    for function in (each for each in objects if isinstance(each, FunctionType)):
-        code = function.__code__
-        variables = {name: function.__globals__.get(name) for name in code.co_names}
-        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # it has no value yet
-                variables[name] = cell.cell_contents
-        for name, value in variables.items():
-            names = part_names(value, name) | names
+    for function in (each for each in contents.objects if isinstance(each, FunctionType)):
+        for place, value in contents.readings.get(id(function), ()):
+            names = part_names(value, place.name) | names if place.name else names
     return names
 
 

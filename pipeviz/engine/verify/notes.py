@@ -19,6 +19,8 @@ def notes(sandbox: Sandbox, expected: list[Values], closeness: Closeness) -> Ite
         yield f"The plain loss is {expected[0]['output', 'loss']}, so next to nothing was checked."
     if (rows := sandbox.batches.rows) < (chunks := sandbox.pipe.chunks):
         yield f"The batch has rows for only {rows} of the {chunks} micro-batches."
+    if not sandbox.model.training:
+        yield "The model is in eval mode, so its training mode was not checked."
     if closeness.is_coarse:
         yield f"In half precision, differences of up to {closeness.tolerance:.0%} pass as rounding."
     gradients = [

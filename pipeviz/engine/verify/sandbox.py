@@ -41,7 +41,7 @@ def sandboxed(
     refuse_lazy(own)
     roots = {"loss_fn": loss_fn, "model": model, "layers": own, "batch": without_marks((x, target))}
     marks = TrainingMarks(roots.values(), pipe.devices, stop_at=[pipe])
-    names = variable_names(marks.contents.objects)
+    names = variable_names(marks.contents)
     for name, root in roots.items():
         names |= part_names(root, name)
     with (
