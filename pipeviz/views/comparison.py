@@ -1,4 +1,4 @@
-"""Several runs under each other on one time axis, with a table of what sets them apart."""
+"""Several runs under each other on one time axis, with a table of their figures."""
 
 from collections.abc import Sequence
 from math import ceil

@@ -75,7 +75,7 @@ def memory_drawing(
     highest = max(curves, key=lambda curve: curve.peak)
     page = page_for(run, width, "Memory", f"peak {_amount(highest)}", heading)
 
-    height, lane, gap = _measures(run.ranks, in_bytes)
+    height, lane, gap = _heights(run.ranks, in_bytes)
     top = page.y + RULER
     floors = [top + 6 + height + rank * (height + lane + gap) for rank in range(run.ranks)]
     beside = min(296, 0.42 * page.width) if in_bytes else 150
@@ -151,7 +151,7 @@ def _plain_model(run: Run, width: float, heading: bool, up_to: float) -> Drawing
     return page.drawing(scale)
 
 
-def _measures(ranks: int, in_bytes: bool) -> tuple[float, float, float]:
+def _heights(ranks: int, in_bytes: bool) -> tuple[float, float, float]:
     """The height of a curve, of the tasks below it, and of the gap to the next rank."""
     if ranks <= 8:
         return (78 if in_bytes else 52) if ranks <= 4 else 48, 14, 20

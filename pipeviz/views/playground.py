@@ -121,12 +121,14 @@ class Playground(widgets.VBox):
         self._views: list[LiveView] = []
         self._pinned: _Setting | None = None
         self._picture, self._result = widgets.HTML(), widgets.HTML()
-        self._pin = widgets.Button(description="pin this setting", tooltip="Keep it on show")
+        self._pin = widgets.Button(description="pin this setting", tooltip="Keep it in view")
         self._pin.on_click(self._on_pin)
         self._start = widgets.Button(
             description="run for real", tooltip="One step, which leaves your model as it was"
         )
         self._start.on_click(self._on_run)
+        for button in self._pin, self._start:
+            button.add_class("pv-button")
 
         def column(heading: str, names: str, *more: widgets.Widget) -> widgets.VBox:
             controls = [self.controls[name] for name in names.split()]

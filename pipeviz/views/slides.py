@@ -97,7 +97,7 @@ class Slides:
         ]
 
     def gif(self, theme: str) -> bytes:
-        """The slides as an animation that loops, and rests on the whole run."""
+        """The slides as an animation that loops, and pauses on the whole run."""
         # These are slow to import, and only this format needs them.
         from PIL import Image
 

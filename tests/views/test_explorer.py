@@ -25,8 +25,8 @@ from tests.views import recordings
 from tests.views.geometry import of_type
 
 
-def simulated(ranks=2, microbatches=2, **options):
-    return pv.simulate(pv.Schedule.named("1f1b", ranks=ranks, microbatches=microbatches), **options)
+def simulated(ranks=2, microbatches=2):
+    return recordings.simulated("1f1b", ranks, microbatches)
 
 
 def scene_of(trace):

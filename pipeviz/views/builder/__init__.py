@@ -30,7 +30,7 @@ from pipeviz.views.drawing.shapes import Drawing
 from pipeviz.views.drawing.svg import static_image
 from pipeviz.views.static_fallback import LiveView
 
-_AFTERWORD = "Python has it as .schedule; after a restart, run the builder’s cell first."
+_CLOSING = "Python has it as .schedule; after a restart, run the builder’s cell first."
 _LATE_MOVES_NOTE = (
     "If the builder shows more moves, they were made without a kernel, and reach Python when no "
     "cell is running: run this cell again."
@@ -61,7 +61,7 @@ class Builder(anywidget.AnyWidget):
         super().__init__(
             _rules=rules_of(puzzle, is_set=False),
             _game=msgspec.to_builtins(self._played),
-            _place=place(None, _AFTERWORD),
+            _place=place(None, _CLOSING),
             memory_cap=puzzle.memory_cap,
             split_backward=puzzle.split_backward,
         )
@@ -182,7 +182,7 @@ class Builder(anywidget.AnyWidget):
     def _restore(self, request: dict[str, Any]) -> None:
         self._store = None
         store = GameStore(request, repr((self._puzzle, self._played)))
-        self._place = place(store.key, _AFTERWORD)
+        self._place = place(store.key, _CLOSING)
         if store.game:
             with suppress(ValueError):  # a saved game that was edited into an illegal one
                 self._restored = set(self._draft_of(store.game.moves, store.game.cap).spans)

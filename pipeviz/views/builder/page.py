@@ -17,10 +17,10 @@ DOWNLOAD = "“download CSV” saves your schedule."
 
 
 def place(
-    key: str | None, afterword: str, file: str = "schedule", in_url: bool = False
+    key: str | None, closing: str, file: str = "schedule", in_url: bool = False
 ) -> dict[str, Any]:
     """Where a page keeps its game, what it says at the end, and what it calls a download."""
-    return {"key": key, "in_url": in_url, "file": file, "afterword": afterword}
+    return {"key": key, "in_url": in_url, "file": file, "closing": closing}
 
 
 def set_puzzle_html(puzzle: Puzzle, name: str, game: Game | None = None, hints: bool = True) -> str:

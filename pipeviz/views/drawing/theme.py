@@ -1,7 +1,7 @@
 """The one palette of files and widgets. Shapes name a role, and a theme gives it a colour.
 
-Blue and orange belong to portals alone. No colour stands by itself: a letter, an outline or a
-pattern repeats what it says, for grey print and for colour-blind readers.
+Blue and orange belong to portals alone. A letter, an outline or a pattern always repeats what a
+colour says, for grey print and for colour-blind readers.
 """
 
 from collections.abc import Mapping

@@ -152,7 +152,7 @@ class Grid:
         first = min(microbatch for _, microbatch in self._blocks)
         for link in self._links:
             curve = self._sideways(link) if link.sideways else self._downwards(link)
-            # In a large grid, the first micro-batch's skips stand out from their repetitions.
+            # In a large grid, only the first micro-batch's skips are drawn in full.
             faint = len(self.columns) > _MANY and link.skip and link.source[1] > first
             shapes += edge_shapes(graph, link.edge, curve, opacity=0.35 if faint else 1)
         for cell, block in self._blocks.items():

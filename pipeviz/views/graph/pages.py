@@ -44,7 +44,7 @@ def graph_page(
     heading: bool = True,
     narrow: bool = False,
 ) -> Drawing:
-    """The subgraph's graph in one detail; without tasks, "tasks" is the same as "plumbing"."""
+    """The subgraph in one detail; without tasks, "tasks" is the same as "plumbing"."""
     tasks = task_graphs(run, subgraph)
     if tasks and detail in _MAX_TASKS:
         return _grid_page(run, detail, subgraph, tasks, heading, narrow)

@@ -1,4 +1,4 @@
-"""The part of a graph that `stage=` and `microbatch=` ask for."""
+"""The part of a graph that `stage=` and `microbatch=` ask for, and the tasks in it."""
 
 from collections import defaultdict
 from collections.abc import Iterable

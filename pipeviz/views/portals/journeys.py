@@ -1,4 +1,4 @@
-"""Reads off a trace where each skip tensor went, who held it, and how its gradient came back."""
+"""Finds in a trace where each skip tensor went, who held it, and how its gradient came back."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ class Hop(NamedTuple):
 
 @dataclass
 class Journey:
-    """One skip tensor of one micro-batch. Without a `portal`, it rode along from stage to stage.
+    """One skip tensor of one micro-batch. Without a `portal`, it was copied from stage to stage.
 
     `stages` are those that it visited, `lives` what its portal had left after blue and after
     orange, and `stays` the (stage, start, end) for which a stage kept one of its `storages` alive.
@@ -53,7 +53,7 @@ def events_by_portal(run: Run) -> dict[int, list[Event]]:
 
 
 def journeys_of(run: Run, tasks: Sequence[Task]) -> list[Journey]:
-    """The skips that crossed from one stage to another, in the order in which they set out."""
+    """The skips that crossed from one stage to another, in the order in which they left."""
     tasks_at = defaultdict(list)
     for task in tasks:
         tasks_at[task.action.stage, task.action.microbatch].append(task)

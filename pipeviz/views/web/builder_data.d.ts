@@ -73,7 +73,7 @@ export interface Place {
   /** The name of the downloaded file, without its suffix. */
   file: string;
   /** What to say once the schedule is finished. */
-  afterword: string;
+  closing: string;
 }
 
 export interface Traits {

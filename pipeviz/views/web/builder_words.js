@@ -48,7 +48,7 @@ export function whyNot(draft, action) {
 export function commentary(draft, place) {
   const last = [...draft.placed.values()].at(-1);
   if (!last) return WELCOME;
-  if (draft.finished) return `${verdict(draft)} ${place.afterword}`;
+  if (draft.finished) return `${verdict(draft)} ${place.closing}`;
   if (![...draft.open.values()].some((action) => draft.isReady(action))) {
     return `Stuck: every forward that could come next is over the memory cap. ${wayBack(draft)}`;
   }

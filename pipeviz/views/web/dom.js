@@ -101,7 +101,7 @@ export function setPressed(toggle, pressed) {
 }
 
 /**
- * The root of a widget. MathJax skips it, and its keys are no commands to the notebook.
+ * The root of a widget. MathJax skips it, and the notebook does not see the keys pressed in it.
  * @param {string} className
  * @param {string} label
  */

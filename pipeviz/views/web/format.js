@@ -76,7 +76,7 @@ export function formatHeld(amount, unit) {
  * @returns {[value: number, label: string][]}
  */
 export function ticks([low, high], length, gap, whole) {
-  if (length <= 0) return []; // it is not on show
+  if (length <= 0) return []; // the axis is hidden
   const perUnit = length / (high - low);
   const finest = Math.floor(Math.log10(gap / perUnit));
   for (let power = whole ? Math.max(finest, 0) : finest; ; power++) {

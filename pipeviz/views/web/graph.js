@@ -11,7 +11,7 @@ import { portalBadges } from "./graph_badges.js";
 /**
  * `byTask` is for the drawing with one box per task. Where several tasks or modules share a
  * drawing, `cell` says which task it shows now, and `nodeAt` gives the node at each of its places.
- * @typedef {{ byTask?: boolean, cell?: string, nodeAt?: (place: number) => number }} How
+ * @typedef {{ byTask?: boolean, cell?: string, nodeAt?: (place: number) => number }} Options
  */
 
 /** One shape. A `body` is the box of a task's layers, or its words: it shows the task there. */
@@ -36,7 +36,7 @@ export class Part {
 
 /**
  * The moment that a drawing shows. A task's own drawing shows all that the selected task does.
- * @type {(state: State, how: How) => Now}
+ * @type {(state: State, options: Options) => Now}
  */
 function momentOf({ run, time, horizon, finished, subject }, { cell }) {
   const { start, end, visited } = run.axis;
@@ -83,7 +83,7 @@ function select(state, { body, edge, nodes, tasks }) {
   if (events.length) state.select({ event: event ?? events[0] });
 }
 
-/** @type {(svg: SVGSVGElement, state: State, how: How) => Part[]} */
+/** @type {(svg: SVGSVGElement, state: State, options: Options) => Part[]} */
 function partsOf(svg, { run }, { cell, nodeAt }) {
   // Shapes of one box or task share their lists, so each list is looked at once in a frame.
   /** @type {Record<string, number[]>} */
@@ -102,20 +102,20 @@ function partsOf(svg, { run }, { cell, nodeAt }) {
  * Returns a function that brings the drawing up to date, and gives the shape to keep in sight.
  * @param {State} state
  * @param {SVGSVGElement} svg
- * @param {How} how
+ * @param {Options} options
  */
-export function liveGraph(state, svg, how) {
+export function liveGraph(state, svg, options) {
   const { run } = state;
   const { visits } = run.pass;
   const gradient = new Gradient(
     visits,
     run.axis,
-    (task) => !how.cell || run.cell(task) === how.cell,
+    (task) => !options.cell || run.cell(task) === options.cell,
   );
-  const parts = partsOf(svg, state, how);
+  const parts = partsOf(svg, state, options);
   const showBadges = portalBadges(state, svg, parts);
   // At its end, a run shows as a plain picture, unless there is a failure to look at.
-  const keepsColours = visits.failed !== null && !how.byTask;
+  const keepsColours = visits.failed !== null && !options.byTask;
 
   svg.addEventListener("click", ({ target }) => {
     const part = parts.find(({ shape }) => shape === target);
@@ -124,7 +124,7 @@ export function liveGraph(state, svg, how) {
 
   return function update() {
     const { finished, subject, task, follow } = state;
-    const [now, node] = [momentOf(state, how), currentNode(state) ?? -1];
+    const [now, node] = [momentOf(state, options), currentNode(state) ?? -1];
     /** @type {Map<number[], ReturnType<Gradient["ofBox"]>>} */
     const boxes = new Map();
     /** @param {number[]} nodes */
@@ -139,7 +139,7 @@ export function liveGraph(state, svg, how) {
       const { nodes, tasks } = part;
       if (finished && (!keepsColours || part.body)) return "";
       if (part.body) return phaseOfBody(part, state);
-      const byTask = tasks.length > 0 && (how.byTask || !nodes.length);
+      const byTask = tasks.length > 0 && (options.byTask || !nodes.length);
       if (byTask && now.horizon < run.axis.start[tasks[0]]) return "future";
       if (!nodes.length) return "";
       let phase = part.edge ? gradient.ofLine(nodes, now) : boxOf(nodes).phase;
@@ -152,7 +152,7 @@ export function liveGraph(state, svg, how) {
     function isSelected({ body, edge, nodes, tasks, role }) {
       if (!body) return !edge && role !== "frame" && role !== "progress" && nodes.includes(node);
       const isOwn = task !== null && tasks.includes(task);
-      return isOwn && (Boolean(how.byTask) || run.isTask(subject?.event ?? -1));
+      return isOwn && (Boolean(options.byTask) || run.isTask(subject?.event ?? -1));
     }
 
     /** @type {(SVGElement | undefined)[]} */
@@ -161,7 +161,7 @@ export function liveGraph(state, svg, how) {
       const { shape, role, nodes } = part;
       const [phase, chosen] = [phaseOf(part), isSelected(part)];
       const failed = role === "box" && gradient.hasFailed(nodes, now);
-      const microbatch = how.cell ? null : run.events.microbatch[part.tasks[0]];
+      const microbatch = options.cell ? null : run.events.microbatch[part.tasks[0]];
       const aside = follow !== null && (microbatch ?? follow) !== follow;
       const share = role === "progress" && !finished ? boxOf(nodes).share % 1 : 0;
       const running = phase.length === 1;

@@ -1,4 +1,4 @@
-"""The `modules` detail: a fold on a page, with as many of its parts open as fit one screen."""
+"""The `modules` detail: a graph folded by module, opened as far as fits one screen."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from difflib import get_close_matches
@@ -49,8 +49,8 @@ def layout_of(tree: ModuleTree, fold: Fold) -> Layout:
 
     if _drawn_size(fold) <= _FEW_NODES:
         return with_open({each for each in fold.below() if each.copies[0].kind != "node"})
-    # One box that holds nearly everything would say nothing.
     closed = _modules_in([fold])
+    # One box that holds nearly everything would say nothing.
     opened = {it for it in closed if it.kind == "module" and it.size > 0.8 * fold.size}
     closed = [it for it in closed if it not in opened] + _modules_in(opened)
     layout = with_open(opened)
@@ -88,7 +88,7 @@ def _drawn_size(fold: Fold) -> int:
 
 @collector_paused()
 def modules_block(run: Run, subgraph: Subgraph, module: str | None) -> Block:
-    """The subgraph's graph, or the first call of one `module` in it."""
+    """The subgraph, or the first call of one `module` in it."""
     tree = ModuleTree(with_calls(run, set(subgraph.nodes)), subgraph, run.settings.get("model", ""))
     fold = tree.root if module is None else _fold_named(tree, module)
     layout, canvas = layout_of(tree, fold), Canvas(start=0)
