@@ -57,8 +57,8 @@ def plan_drawing(plan: "Plan") -> Drawing:
     shown = plan.best or options[0]
     heading = f"Each rank under {schedule_title(shown.schedule)}, at its peak"
     page.shapes.append(Text(MARGIN, page.y + 24, heading, size=13, bold=True))
-    page.shapes += _ranks(shown, page.y + 40, capacity if shows_capacity else 0)
-    page.y += 186
+    page.shapes += _ranks(shown, page.y + 48, capacity if shows_capacity else 0)
+    page.y += 194
     page.legend(keys)
     page.note(" ".join(plan.notes))
     return page.drawing()
@@ -103,7 +103,9 @@ def _ranks(option: Option, top: float, capacity: float) -> Iterator[Shape]:
             yield Text(x, floor + 11, str(rank), "muted", 11, "middle", stands_for="index")
     if capacity:
         y = floor - capacity * per_byte
-        yield Path(((MARGIN, y), (MARGIN + pitch * ranks, y)), "failure", dash="dashed")
+        yield Path(((MARGIN, y), (_RIGHT, y)), "failure", dash="dashed")
+    if capacity >= max(option.peak_bytes) > 0:  # else the columns would cover it
+        yield Text(_RIGHT, top - 8, f"a device has {format_bytes(capacity)}", "failure", 11, "end")
 
 
 def _parts(memory: RankMemory, per_byte: float) -> Iterator[tuple[str, float, float, str]]:
