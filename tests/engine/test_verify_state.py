@@ -266,11 +266,11 @@ def test_nor_is_one_that_is_read_under_another_name(order):
     assert [kind for kind, _ in wrong(report)] == ["attribute"]
 
 
-@pytest.mark.parametrize("momentum", [0, 0.1])
-def test_an_average_that_starts_at_its_first_value(momentum):
+@pytest.mark.parametrize("summary", [torch.mean, torch.max])
+def test_an_average_that_starts_at_its_first_value(summary):
     def follows(self, x):
-        now = x.mean().item()
-        self.level = now if self.level is None else self.level + momentum * (now - self.level)
+        now = summary(x).item()
+        self.level = now if self.level is None else self.level + 0.1 * (now - self.level)
         return x
 
     assert wrong(around(With(follows, level=None))) == [("attribute", "1.level")]
@@ -382,6 +382,20 @@ def test_an_input_in_a_no_chunk_is_no_stray_weight():
     pipe = pipeline(nn.Sequential(Fn(lambda it: it[0] * it[1][0]), linear()))
     report = pv.verify(pipe, batch, rows(), mse_loss)
     assert report.ok and report.rows[-1].name == "input[1][0]"
+
+
+@pytest.mark.filterwarnings("ignore:The model writes into")
+@pytest.mark.parametrize(
+    ("make", "fill", "name"),
+    [
+        (dict, lambda cache, x: cache.update(last=x), "input[1]['last']"),
+        (lambda: torch.zeros_like(rows()), torch.Tensor.copy_, "input[1]"),
+    ],
+)
+def test_a_blank_part_of_the_batch_that_a_forward_fills(make, fill, name):
+    layer = Fn(lambda batch: (fill(batch[1], batch[0]), batch[0])[1])
+    report = pv.verify(pipeline(nn.Sequential(layer, linear())), (rows(), make()), rows(), mse_loss)
+    assert wrong(report) == [("batch", name)] and "fills in a copy" in report.reason
 
 
 def test_state_that_is_passed_in_with_the_batch():

@@ -71,15 +71,16 @@ class Attributes:
     def _find_state(self) -> list[str]:
         first, second = self._after(GIVEN, GIVEN)
         lasting = self._changes()  # an iterator or a queue, which cannot be set back
+        self._clocks = set(self._differing(first, *self._after(GIVEN))) - set(lasting)
         # A moving average that starts at its first value stands still until another batch comes.
-        other = Round(rows=[at // 2 for at in range(self._sandbox.batches.rows)])
-        again, other_after_given = self._after(GIVEN, other)
-        other_alone, given_after_other = self._after(other, GIVEN)
-        self._clocks = set(self._differing(first, again)) - set(lasting)
+        rows = self._sandbox.batches.rows
+        one, other = (Round(rows=[(half + at) // 2 for at in range(rows)]) for half in (0, rows))
+        one_alone, other_after_one = self._after(one, other)
+        other_alone, one_after_other = self._after(other, one)
 
         found = self._differing(first, second)
         lengths = "len(", *(f"{name[4:-1]}[" for name in found if name.startswith("len("))
-        for pair in (first, given_after_other), (other_alone, other_after_given):
+        for pair in (one_alone, one_after_other), (other_alone, other_after_one):
             found += [name for name in self._differing(*pair) if not name.startswith(lengths)]
         objects, values = self._sandbox.marks.contents.objects, second or {}
         found = [name for name in found if not is_tally(name, values.get(name), objects)]

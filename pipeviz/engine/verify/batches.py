@@ -38,6 +38,13 @@ class Batches:
     def __init__(self, pipe: GPipe, x: Any, target: Any, marks: Marks) -> None:
         self._pipe, self._given, self._marks = pipe, (x, target), marks
         self.rows = Batch.of_inputs(pipe._inputs(x)).rows
+        self._parts = by_path("input", x) | by_path("target", target)
+        self._has_data = {path: not _is_blank(part) for path, part in self._parts.items()}
+
+    def was_blank(self, path: str) -> bool:
+        """Whether the user passed in zeros or an empty container there, for a forward to fill."""
+        path = path if path in self._has_data else path.rpartition("[")[0]
+        return not any(has for each, has in self._has_data.items() if each.startswith(path))
 
     def rounds(self) -> list[list[Round]]:
         """For each iteration, the rounds to try until the plain model can run one."""
@@ -62,19 +69,17 @@ class Batches:
         # What is in a NoChunk may be state, and so lasts from one iteration to the next.
         stand_ins = {id(it): it for it in marked if not any(map(_is_copied, tensors_in(it)))}
         behind = {}
-        for name, value in zip(("input", "target"), without_marks(self._given), strict=True):
-            for path, leaf in leaves(value).items():
-                if id(leaf) in stand_ins:
-                    continue
-                stand_ins[id(leaf)] = leaf
-                if isinstance(leaf, Tensor) and _is_copied(leaf):
-                    fresh = leaf.detach()
-                    if leaf.requires_grad:
-                        behind[name + path] = fresh.requires_grad_()
-                    # A layer may work in place, which a leaf forbids.
-                    stand_ins[id(leaf)] = fresh.clone()
-                elif isinstance(leaf, Tensor):
-                    self._marks.undo_tensor(leaf)
+        for path, leaf in self._parts.items():
+            if id(leaf) in stand_ins:
+                continue
+            stand_ins[id(leaf)] = leaf
+            if isinstance(leaf, Tensor) and _is_copied(leaf):
+                fresh = leaf.detach()
+                if leaf.requires_grad:
+                    behind[path] = fresh.requires_grad_()
+                stand_ins[id(leaf)] = fresh.clone()  # a layer may work in place, unlike on a leaf
+            elif isinstance(leaf, Tensor):
+                self._marks.undo_tensor(leaf)
         for key, (whole, dim) in self._with_rows.items() if round.rows else ():
             if isinstance(whole, Tensor):
                 rows = torch.tensor(round.rows, device=whole.device)
@@ -104,6 +109,17 @@ class Batches:
         with suppress(Exception):  # the runs will tell what is wrong with the batch
             return any(_is_unpadded(*each) for each in self._with_rows.values())
         return False
+
+
+def by_path(name: str, value: Any) -> dict[str, Any]:
+    """All that a value holds, under names such as `input['mask']`."""
+    return {name + path: leaf for path, leaf in leaves(without_marks(value)).items()}
+
+
+def _is_blank(value: Any) -> bool:
+    with suppress(RuntimeError):  # some layouts and dtypes cannot be asked
+        return isinstance(value, Tensor) and not value.any()
+    return False
 
 
 def _is_copied(tensor: Tensor) -> bool:

@@ -49,14 +49,13 @@ _LOSS_READS_MORE = (
     "The output agrees, so loss_fn reads something else that does not, such as a value that a "
     "layer keeps from its last forward, an input that a layer changes in place, or a random number."
 )
-_HOOK_RUNS_OFTEN = (
-    "A hook on the finished gradient of `{}` runs more or less often than in the plain model. "
-    "A reentrant checkpoint runs it once per micro-batch: pass use_reentrant=False."
-)
-_EVAL_READS_LEFTOVER = (
-    "Training agrees, but eval() then reads a value that a layer has kept from one micro-batch, or "
-    "runs code that mixes the rows or is random."
-)
+_BY_KIND = {  # where all the rows that differ are of one kind
+    "hook calls": "A hook on the finished gradient of `{}` runs more or less often than in the "
+    "plain model. A reentrant checkpoint runs it once per micro-batch: pass use_reentrant=False.",
+    "in eval": "Training agrees, but eval() then reads a value that a layer has kept from one "
+    "micro-batch, or runs code that mixes the rows or is random: `{}` differs.",
+    "batch": "The plain model fills in `{}`, but the pipeline fills in a copy. Return the value.",
+}
 _ONLY_ATTRIBUTES = " The results agree so far, so this does no harm if it only feeds a log."
 _STATE = "buffer", "weight", "attribute"
 
@@ -84,15 +83,13 @@ def blame(
         return Blame(None, f"The pipe lacks the model's {', '.join(dict.fromkeys(lost))}.")
     state = [row.name for row in wrong if row.kind in _STATE]
     found = evidence.forward(state)
-    if all(row.kind == "in eval" for row in wrong):
-        return Blame(found and found.layer, _EVAL_READS_LEFTOVER)
+    if wrong[0].kind in _BY_KIND and all(row.kind == wrong[0].kind for row in wrong):
+        return Blame(found and found.layer, _BY_KIND[wrong[0].kind].format(wrong[0].name))
     is_harmless_so_far = all(row.kind == "attribute" for row in wrong)
     if state and (not found or (is_harmless_so_far and state[0] not in str(found.reason))):
         found = Blame(None, f"`{state[0]}` is updated once per micro-batch, not per batch.")
     if found:
         return Blame(found.layer, f"{found.reason}{_ONLY_ATTRIBUTES * is_harmless_so_far}")
-    if all(row.kind == "hook calls" for row in wrong):
-        return Blame(None, _HOOK_RUNS_OFTEN.format(wrong[0].name))
     outputs = [row.name for row in wrong if row.kind == "output"]
     if outputs == ["loss"]:
         return Blame(None, _LOSS_READS_MORE if way == training.lockstep else _LOSS_DOES_NOT_ADD_UP)

@@ -116,7 +116,7 @@ class _Trial:
                 return
             has_output = self.way == training.lockstep
             rows = _compare(piped, plain, floors[iteration], closeness, has_output=has_output)
-            self.logs += [row for row in rows if row.kind == "log" and not row.ok]
+            self.logs += [row for row in rows if row.kind == "log"]
             rows = [row for row in rows if row.kind != "log"]
             if not self.rows or not all(row.ok for row in rows):
                 self.rows = rows
@@ -191,8 +191,8 @@ def _compare(
         for key in plain | piped
         if has_output or key[0] != "output" or key in piped
     ]
-    # Few layers change their weights, so those are listed only where they differ.
-    return [row for row in rows if row.kind != "weight" or not row.ok]
+    # Few layers change their weights or their batch, so those are listed only where they differ.
+    return [row for row in rows if row.kind not in ("weight", "batch", "log") or not row.ok]
 
 
 def _merged(trials: list[_Trial]) -> list[Difference]:

@@ -13,10 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from pipeviz.engine.marks import without_marks
-from pipeviz.engine.nested import leaves
 from pipeviz.engine.verify.attributes import Attributes
-from pipeviz.engine.verify.batches import Round
+from pipeviz.engine.verify.batches import Round, by_path
 from pipeviz.engine.verify.sandbox import Sandbox
 from pipeviz.schedules.schedule import Schedule
 
@@ -94,7 +92,8 @@ class Training:
     def _iteration(self, way: Way, module: nn.Module, at: int) -> Values:
         if at:  # the second iteration adds to the gradients, and the third starts anew
             self._update(module, keeps_gradients=at == 1)
-        x, target, inputs = self.sandbox.batches.make(self.rounds[at])
+        batches = self.sandbox.batches
+        x, target, inputs = batches.make(self.rounds[at])
         values = _values("output", way(x, target))
         weights = self._by_name(module.named_parameters())
         learning = {name: each for name, each in weights.items() if each.requires_grad}
@@ -104,7 +103,9 @@ class Training:
         values |= _values("hook calls", {name: n for name, n in hook_calls.items() if n})
         values |= self.state(module) | _values("weight", self._other_weights | weights)
         # What a forward writes into its batch, the caller may read, or pass in again.
-        return values | _values("log", _by_path("input", x) | _by_path("target", target))
+        for path, part in (by_path("input", x) | by_path("target", target)).items():
+            values |= _values("batch" if batches.was_blank(path) else "log", {path: part})
+        return values
 
     def _evaluated(self, way: Way) -> Values:
         """The output in eval mode, which has code of its own, and may read what training left."""
@@ -115,12 +116,12 @@ class Training:
         for module in {*sandbox.model.modules(), *sandbox.pipe.modules()} - {sandbox.pipe}:
             module.training = False  # until `marks.undo()`
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            return _values("in eval", _by_path("output", run(sandbox.batches.make()[0])))
+            return _values("in eval", by_path("output", run(sandbox.batches.make()[0])))
 
     def _backward(self, output: Any, target: Any) -> dict[str, Any]:
         outputs = {
             name: leaf.detach().clone() if isinstance(leaf, Tensor) else leaf
-            for name, leaf in _by_path("output", output).items()
+            for name, leaf in by_path("output", output).items()
         }
         loss = self.sandbox.loss(output, target)
         self.sandbox.backward(loss)
@@ -136,7 +137,7 @@ class Training:
         for name, module in (*model.named_modules(), *others.items()):
             if type(module).get_extra_state is not nn.Module.get_extra_state:
                 prefix = f"{names.get(id(module), name)}._extra_state"
-                state |= _by_path(prefix, module.get_extra_state())
+                state |= by_path(prefix, module.get_extra_state())
         attributes = {key: _as_tensor(it) for key, it in self._attributes.values().items()}
         return _values("buffer", state) | attributes
 
@@ -155,10 +156,6 @@ class Training:
                     weight += noise.to(weight.device).sub(0.5).ldexp(size) * _UPDATE
                 weight.grad = weight.grad if keeps_gradients else None
         torch.clear_autocast_cache()
-
-
-def _by_path(name: str, value: Any) -> dict[str, Any]:
-    return {name + path: leaf for path, leaf in leaves(without_marks(value)).items()}
 
 
 def _named_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:

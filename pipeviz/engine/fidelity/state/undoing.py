@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from itertools import chain
 from typing import Any, Self
 
 import torch
@@ -19,6 +20,7 @@ from pipeviz.engine.fidelity.state.old_tensor import SMALL, set_hooks
 from pipeviz.engine.fidelity.state.snapshot import LONGEST_BOUND, initialised_tensors, refuse_lazy
 from pipeviz.engine.fidelity.state.variables import places_beyond
 from pipeviz.engine.fidelity.state.writes import memory_of, written_by
+from pipeviz.engine.nested import tensors_in
 from pipeviz.engine.torch_internals import (
     gradient_hooks,
     set_version,
@@ -108,9 +110,13 @@ def left_as_found(*roots: Any) -> Marks:
 
     weights = [weight for module in modules for weight in module.parameters()]
     refuse_lazy([*weights, *buffers.values()])
-    # A long list is taken for a data set, and not looked into, unless it is on a layer.
+    # A long list is taken for a data set, and not looked into, unless a layer or the batch has it.
     held = (it for root in modules for layer in root.modules() for it in vars(layer).values())
-    entries = (entry for it in held if type(it) is list and len(it) <= LONGEST for entry in it)
+    lists = (it for it in held if isinstance(it, list | tuple) and len(it) <= LONGEST)
+    entries = (
+        *chain(*lists),
+        *tensors_in([root for root in roots if isinstance(root, list | tuple)]),
+    )
     devices = {weight.device for weight in weights}
     return Marks([*roots, *entries], devices, copies=may_be_written_unseen, longest=LONGEST_BOUND)
 
