@@ -87,7 +87,7 @@ class Attributes:
         # A single number that a forward keeps with its graph is there to be added to the loss.
         for reading in filter(None, self._after(GIVEN, other, only_forward=True)):
             kept = {name: it for name, it in reading.items() if isinstance(it, Tensor)}
-            found += [name for name, it in kept.items() if it.requires_grad and not it.dim()]
+            found += [name for name, it in kept.items() if it.requires_grad and it.numel() == 1]
         return [it for it in found if it not in self._clocks and not it.startswith(_STREAMS)]
 
     def _after(self, *rounds: Round, only_forward: bool = False) -> list[Any]:

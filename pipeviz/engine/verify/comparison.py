@@ -233,7 +233,7 @@ def _explain(
     layer, reason = blame(training, first.way, iteration, first.wrong, strays, closeness)
     if 0 < len(differing) < len(trials):
         only = " and ".join(trial.name for trial in differing)
-        reason = f"{reason or ''} This happens only under {only}.".strip()
+        reason = f"{reason} This happens only under {only}."
     if differing and training.rounds[iteration].pads:
         reason = f"{reason} {_PADDED}"
     elif iteration:

@@ -3,6 +3,7 @@
 One would not do: it may be right by luck, or leave state that spoils the next.
 """
 
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -152,8 +153,8 @@ class Training:
                 if weight.requires_grad and weight.layout == torch.strided:
                     noise = torch.rand(weight.shape, generator=torch.Generator().manual_seed(0))
                     # A power of two, which no difference in rounding between the ways will change.
-                    size = torch.frexp(weight.abs().mean(dtype=torch.float32)).exponent
-                    weight += noise.to(weight.device).sub(0.5).ldexp(size) * _UPDATE
+                    size = 2.0 ** math.frexp(weight.abs().mean().item())[1]
+                    weight += (noise.to(weight.device) - 0.5) * size * _UPDATE
                 weight.grad = weight.grad if keeps_gradients else None
         torch.clear_autocast_cache()
 
