@@ -94,8 +94,14 @@ def test_the_fast_path_of_torchs_encoder_raises_no_alarm():
     model = nn.TransformerEncoder(layer, 2)
     x, padding = torch.randn(4, 3, 4), torch.arange(3) > torch.tensor([[0], [1], [2], [1]])
     batch = {"src": x, "src_key_padding_mask": padding}
-    assert pv.verify(pv.pipeline(model, batch, 2, chunks=2, devices="cpu"), batch, x, mse_loss)
+    report = pv.verify(pv.pipeline(model, batch, 2, chunks=2, devices="cpu"), batch, x, mse_loss)
+    assert report.ok and not report.notes
     assert torch.backends.mha.get_fastpath_enabled()
+
+
+def test_a_model_that_samples_in_eval_gets_a_note():
+    report = around(With(lambda it, x: x if it.training else x + torch.randn_like(x)))
+    assert report.ok and len(report.notes) == 1 and "its output is random" in report.notes[0]
 
 
 def test_code_that_mixes_the_rows_only_in_eval():

@@ -53,7 +53,7 @@ _BY_KIND = {  # where all the rows that differ are of one kind
     "hook calls": "A hook on the finished gradient of `{}` runs more or less often than in the "
     "plain model. A reentrant checkpoint runs it once per micro-batch: pass use_reentrant=False.",
     "in eval": "Training agrees, but eval() then reads a value that a layer has kept from one "
-    "micro-batch, or runs code that mixes the rows or is random: `{}` differs.",
+    "micro-batch, or runs code that mixes the rows: `{}` differs.",
     "batch": "The plain model fills in `{}`, but the pipeline fills in a copy. Return the value.",
 }
 _ONLY_ATTRIBUTES = " The results agree so far, so this does no harm if it only feeds a log."

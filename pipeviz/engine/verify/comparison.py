@@ -82,6 +82,7 @@ def verify(
         if change := change_to_origin(pipe):
             rows.append(Difference("model", "Sequential", float("inf"), 0.0, False))
             layer, reason = None, change
+        sandbox.marks.undo()  # the notes are about the model as it was given
         unchecked = (*notes(sandbox, expected, closeness), *untried)
     ways = tuple(trial.outcome() for trial in trials)
     return Verification((*rows, *_logs(trials)), layer, reason, ways, unchecked)
@@ -152,7 +153,9 @@ def _expected(training: Training) -> tuple[list[Values], list[str]]:
                 choices.insert(len(expected), others)
             else:
                 why = f"{type(error).__name__}: {error}".splitlines()[0]
-                untried.append(f"Nothing was checked{failed.when}: the plain model fails ({why}).")
+                untried.append(
+                    f"Nothing was checked{failed.when}: the plain run is of no use ({why})."
+                )
 
 
 def _kept(values: Values) -> Values:

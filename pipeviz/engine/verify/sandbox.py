@@ -128,6 +128,7 @@ class Sandbox:
         """Whether the loss is a "mean" or a "sum": which of the two gives `step` the plain loss."""
         errors = {}
         for reduction in ("mean", "sum"):
+            self.marks.undo()
             pipe, (x, target, _) = make_pipe(), self.batches.make()
             try:
                 loss = pipe.step(x, target, self.loss_fn, reduction=reduction)

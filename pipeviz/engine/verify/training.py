@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from pipeviz.engine.fidelity.state.undoing import random_streams
 from pipeviz.engine.verify.attributes import Attributes
 from pipeviz.engine.verify.batches import Round, by_path
 from pipeviz.engine.verify.sandbox import Sandbox
@@ -116,8 +117,12 @@ class Training:
         run = sandbox.piped if is_piped else sandbox.plain
         for module in {*sandbox.model.modules(), *sandbox.pipe.modules()} - {sandbox.pipe}:
             module.training = False  # until `marks.undo()`
+        before = [(each, each.read()) for each in random_streams(sandbox.pipe.devices)]
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            return _values("in eval", by_path("output", run(sandbox.batches.make()[0])))
+            output = run(sandbox.batches.make()[0])
+        if way == self.plain and not all(it.same(it.read(), old) for it, old in before):
+            raise ValueError("its output is random")
+        return _values("in eval", by_path("output", output))
 
     def _backward(self, output: Any, target: Any) -> dict[str, Any]:
         outputs = {
