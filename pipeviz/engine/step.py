@@ -57,7 +57,7 @@ def run_step(
     step = _Step(call, microbatches, loss, totals)
     with call.workers("rank") as workers, progress.stopping_all_on_error():
         workers.run(dict(enumerate(jobs)))
-    totals.deliver(arrived(step.from_caller))
+    totals.deliver(arrived(step.from_caller), call.partition.stages.parameters())
     return torch.stack([step.losses[index] for index in range(len(microbatches))]).sum()
 
 

@@ -114,3 +114,38 @@ def test_a_hook_on_the_finished_gradient_runs_once_behind_a_reentrant_checkpoint
     train(plain, x, y)
     train(pipeline(model), x, y, way)
     assert_same(seen[1:], seen[:1])
+
+
+@each_way
+def test_hooks_on_finished_gradients_fire_from_the_last_layer_to_the_first(way):
+    def order(model, runner, way):
+        fired = []
+        for name, weight in model.named_parameters():
+            weight.register_post_accumulate_grad_hook(lambda _, name=name: fired.append(name))
+        train(runner, rows(), rows(), way)
+        return [name.rpartition(".")[0] for name in fired]
+
+    plain, model = mlp(4), mlp(4)
+    assert order(model, pipeline(model, [2, 2]), way) == order(plain, plain, None)
+
+
+@each_way
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_a_hook_that_a_layer_adds_in_its_first_forward_is_there_once(way, is_watched):
+    def halve(weight):
+        weight.grad /= 2
+
+    class Halving(nn.Linear):
+        is_hooked = False
+
+        def forward(self, x):
+            if not self.is_hooked:
+                self.is_hooked = True
+                self.weight.register_post_accumulate_grad_hook(halve)
+            return super().forward(x)
+
+    plain, x, y = nn.Sequential(linear(), Halving(4, 4).double()), rows(), rows()
+    model = copy.deepcopy(plain)
+    pipe = pv.pipeline(model, x, 2, chunks=4, devices="cpu") if is_watched else pipeline(model)
+    train(pipe, x, y, way), train(plain, x, y)
+    assert_same(gradients(pipe), gradients(plain))

@@ -143,6 +143,12 @@ def test_after_accumulation_hooks(x):
     assert list(internals.after_accumulation_hooks(x).values()) == [print]
 
 
+def test_hook_tables(x):
+    x.register_hook(abs)
+    x.register_post_accumulate_grad_hook(print)
+    assert [list(table.values()) for table in internals.hook_tables(x)] == [[abs], [print]]
+
+
 def test_module_tables():
     norm = nn.BatchNorm1d(1)
     attributes, parameters, buffers, *_ = internals.module_tables(norm)

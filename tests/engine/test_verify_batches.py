@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import pipeviz as pv
 from tests.engine.helpers import Fn, assert_same, linear, pipeline, rows
-from tests.engine.test_verify_state import With, around, verdicts, wrong
+from tests.engine.test_verify_state import With, around, logs, verdicts, wrong
 
 
 def after(function, x, target, loss_fn=mse_loss):
@@ -89,13 +89,13 @@ def test_a_branch_behind_many_weights_that_start_at_zero():
     assert not around(layer)
 
 
-def test_the_fast_path_of_torchs_encoder_raises_no_alarm():
+def test_the_padding_that_torchs_encoder_zeroes_in_eval_mode_is_told():
     layer = nn.TransformerEncoderLayer(4, 2, 4, dropout=0, batch_first=True)
     model = nn.TransformerEncoder(layer, 2)
     x, padding = torch.randn(4, 3, 4), torch.arange(3) > torch.tensor([[0], [1], [2], [1]])
     batch = {"src": x, "src_key_padding_mask": padding}
     report = pv.verify(pv.pipeline(model, batch, 2, chunks=2, devices="cpu"), batch, x, mse_loss)
-    assert report.ok and not report.notes
+    assert report.ok and logs(report) == ["the padding, in eval mode, of output"]
     assert torch.backends.mha.get_fastpath_enabled()
 
 
@@ -108,3 +108,56 @@ def test_code_that_mixes_the_rows_only_in_eval():
     layer = With(lambda it, x: x if it.training else x - x.mean(0))
     report = around(layer)
     assert (wrong(report), report.layer) == ([("in eval", "output")], "1") and layer.training
+
+
+def test_eval_mode_is_entered_in_the_layers_own_way():
+    class Switched(nn.Module):
+        centres = False
+
+        def train(self, mode=True):
+            self.centres = not mode
+            return super().train(mode)
+
+        def forward(self, x):
+            return x - x.mean(0) if self.centres else x
+
+    report = around(layer := Switched())
+    assert wrong(report) == [("in eval", "output")] and not layer.centres and not report.notes
+
+
+def test_a_buffer_that_only_eval_mode_updates():
+    def calibrate(it, x):
+        if not it.training:
+            it.level.lerp_(x.mean(), 0.1)
+        return x
+
+    assert wrong(around(With(calibrate, level=nn.Buffer(torch.zeros(()))))) == [
+        ("buffer", "1.level")
+    ]
+
+
+def test_a_penalty_that_is_zero_at_the_start_beside_a_summed_loss():
+    model = nn.Sequential(linear(), linear()).float()
+    start = model[0].weight.detach().clone()
+
+    def loss_fn(output, target):
+        return (output - target).square().sum() + (model[0].weight - start).square().sum()
+
+    report = pv.verify(pipeline(model), rows().float(), rows().float(), loss_fn)
+    assert verdicts(report) == ["matches", "differs", "differs"] and "penalty" in report.reason
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("kind", ["policy gradient", "distillation"])
+def test_a_loss_that_cancels_to_nothing_raises_no_alarm(kind, seed):
+    torch.manual_seed(seed)
+    model, x = nn.Sequential(nn.Linear(8, 64), nn.Tanh(), nn.Linear(64, 8)), torch.randn(8, 8)
+    advantage, old = torch.randn(8, 1), model(x).log_softmax(-1).detach()
+
+    def loss_fn(output, target):
+        gap = output.log_softmax(-1) - target[0]
+        return -(
+            gap.exp() * target[1] if kind == "policy gradient" else target[0].exp() * gap
+        ).mean()
+
+    assert pv.verify(pipeline(model), x, (old, advantage - advantage.mean()), loss_fn)

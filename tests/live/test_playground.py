@@ -100,10 +100,14 @@ def test_a_batch_alone_is_enough(pipe):
 
 
 def test_a_run_that_cannot_work_says_why_and_can_be_tried_again(pipe):
-    playground = pv.playground(pipe, torch.randn(16, 5), ranks=6)
+    playground = pv.playground(pipe, torch.randn(16, 4), ranks=6)
     playground._start.click()
     assert "needs 6 stages, but the model has only 5 layers" in playground._result.value
     choose(playground, ranks=2)
+    playground._start.click()
+    assert "One real step" in playground._result.value
+
+    playground = pv.playground(pipe, torch.randn(16, 5))
     playground._start.click()
     assert "shapes cannot be multiplied" in playground._result.value
     assert not playground._start.disabled

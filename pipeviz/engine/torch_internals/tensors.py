@@ -40,6 +40,11 @@ def after_accumulation_hooks(leaf: Tensor) -> dict[int, Callable[[Any], Any]]:
     return {} if hooks is None else hooks
 
 
+def hook_tables(leaf: Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """Both tables: of the hooks that run before a `.grad` is added to, and after."""
+    return gradient_hooks(leaf), after_accumulation_hooks(leaf)
+
+
 @needs("torch._C._autograd._unsafe_set_version_counter", otherwise=lambda tensor, count: None)
 def set_version(tensor: Tensor, count: int) -> None:
     """Tell autograd that a tensor is again as it was, so that graphs which saved it can run."""

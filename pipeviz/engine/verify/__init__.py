@@ -7,6 +7,7 @@ Read it in this order:
     batches.py      what each of them runs on
     sandbox.py      runs on the user's own model that leave no mark (gradients.py)
     attributes.py   which plain attributes are state, and which are logs (tallies.py)
+    hidden.py       state that can be noticed, and not compared
     closeness.py    what counts as rounding
     notes.py        what a verdict of "matches" does not cover
     blame.py        which layer is responsible for a difference (calls.py)

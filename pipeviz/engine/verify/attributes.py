@@ -11,7 +11,7 @@ import pickle
 import queue
 import random
 from collections import deque
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import suppress
 from enum import Enum
 from numbers import Number
@@ -19,7 +19,7 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pipeviz.engine.fidelity.randomness.global_generators import default_generator
 from pipeviz.engine.fidelity.state.contents import LONGEST, Items, places_of
@@ -29,6 +29,7 @@ from pipeviz.engine.nested import tensors_in
 from pipeviz.engine.torch_internals import MODULE_TABLES
 from pipeviz.engine.verify.batches import GIVEN, Round
 from pipeviz.engine.verify.closeness import are_identical
+from pipeviz.engine.verify.hidden import HiddenState
 from pipeviz.engine.verify.sandbox import Sandbox
 from pipeviz.engine.verify.tallies import is_tally
 
@@ -60,6 +61,9 @@ class Attributes:
         self._start = self._changes()
         self._clocks: set[str] = set()
         self._state = self._find_state()
+        hidden = HiddenState(contents, names)
+        first, second = self._after(GIVEN, self._halves()[1], read=hidden.read)
+        self.hidden = hidden.changed(first, second) if second else []
 
     def values(self) -> dict[tuple[str, str], Any]:
         """By kind and name. An "attribute" is state. A "log" does not decide the verdict."""
@@ -73,8 +77,7 @@ class Attributes:
         lasting = self._changes()  # an iterator or a queue, which cannot be set back
         self._clocks = set(self._differing(first, *self._after(GIVEN))) - set(lasting)
         # A moving average that starts at its first value stands still until another batch comes.
-        rows = self._sandbox.batches.rows
-        one, other = (Round(rows=[(half + at) // 2 for at in range(rows)]) for half in (0, rows))
+        one, other = self._halves()
         one_alone, other_after_one = self._after(one, other)
         other_alone, one_after_other = self._after(other, one)
 
@@ -90,7 +93,14 @@ class Attributes:
             found += [name for name, it in kept.items() if it.requires_grad and it.numel() == 1]
         return [it for it in found if it not in self._clocks and not it.startswith(_STREAMS)]
 
-    def _after(self, *rounds: Round, only_forward: bool = False) -> list[Any]:
+    def _halves(self) -> list[Round]:
+        """Two batches of the given size, each from one half of the rows."""
+        rows = self._sandbox.batches.rows
+        return [Round(rows=[(half + at) // 2 for at in range(rows)]) for half in (0, rows)]
+
+    def _after(
+        self, *rounds: Round, only_forward: bool = False, read: Callable[[], Any] | None = None
+    ) -> list[Any]:
         """The changes after each plain iteration, or None. All get the same random numbers."""
         sandbox, readings = self._sandbox, []
         with suppress(Exception):  # it cannot run twice, or not on that batch
@@ -100,7 +110,7 @@ class Attributes:
                 output = sandbox.plain(x)
                 if not only_forward:
                     sandbox.backward(sandbox.loss(output, target))
-                readings.append(self._changes())
+                readings.append((read or self._changes)())
         sandbox.marks.undo()
         return readings + [None] * (len(rounds) - len(readings))
 
@@ -140,7 +150,9 @@ class Attributes:
                 yield path, _described(part)
                 if not isinstance(part, Number | str | None) and id(part) not in seen:
                     seen[id(part)] = part
-                    yield from () if callable(part) else self._values_in(part, path, seen)
+                    yield from self._values_in(part, path, seen)
+                    if isinstance(part, nn.Module):  # one that a forward has made
+                        yield from part.named_buffers(path)
 
 
 def _parts(item: Any) -> Iterable[tuple[str, Any]]:
@@ -148,6 +160,8 @@ def _parts(item: Any) -> Iterable[tuple[str, Any]]:
     if isinstance(item, dict | list | tuple | deque):
         entries = item.items() if isinstance(item, dict) else enumerate(item)
         return [(f"[{key!r}]", it) for key, it in entries] if len(item) <= LONGEST else []
+    if isinstance(item, set | frozenset) and len(item) <= LONGEST:
+        return [("", str(sorted(repr(it) for it in item if isinstance(it, Number | str))))]
     places = list(places_beyond(item) if isinstance(item, FunctionType | type) else places_of(item))
     parts = {place.name: place.read() for place in places if place.name}
     if any(type(place.read()) is Items for place in places):  # it has a `__dict__` of its own

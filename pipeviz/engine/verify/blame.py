@@ -37,8 +37,8 @@ _OTHER_INPUT = (
 )
 _OTHER_GRADIENT = (
     "gives the right output but another gradient: its backward adds or scales something once per "
-    "micro-batch, its recompute sees other state than its forward did, or it mixes the rows in a "
-    "branch that is too faint to show in the output"
+    "micro-batch, its recompute sees other state than its forward did, it mixes the rows in a "
+    "branch that is too faint to show in the output, or a summed loss has a penalty on its weights"
 )
 _LOSS_DOES_NOT_ADD_UP = (
     "The layers agree, but the micro-batches' losses do not add up to the batch's. step needs a "

@@ -97,15 +97,22 @@ def _numbers(tensor: Tensor) -> Tensor:
 
 
 @contextmanager
-def without_short_cuts() -> Iterator[None]:
-    """Switch off TF32, which keeps three digits, and attention's fast path, which skips padding."""
+def without_fast_path() -> Iterator[None]:
+    """In eval mode, torch's attention layers have a way of their own, which skips padding."""
+    with ExitStack() as undo:
+        undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
+        yield
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """It keeps only three digits."""
     cudnn: Any = torch.backends.cudnn
     mkldnn: Any = torch.backends.mkldnn
     operators = [cudnn.conv, cudnn.rnn, torch.backends.cuda.matmul]
     operators += [mkldnn.conv, mkldnn.rnn, mkldnn.matmul]
     with ExitStack() as undo:
-        undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-        mha.set_fastpath_enabled(False)
         for each in operators:
             undo.callback(_set_precision, each, each.fp32_precision)
         # torch has older switches too. Reading one raises unless it agrees with the newer ones.

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from pipeviz.engine.gpipe import GPipe
 from pipeviz.engine.partition.sequential import change_to_origin
 from pipeviz.engine.verify.blame import Blame, blame
-from pipeviz.engine.verify.closeness import Closeness, largest, without_short_cuts
+from pipeviz.engine.verify.closeness import Closeness, largest, without_tf32
 from pipeviz.engine.verify.notes import is_finite, notes
 from pipeviz.engine.verify.report import Difference, Outcome, Verification
 from pipeviz.engine.verify.sandbox import sandboxed
-from pipeviz.engine.verify.training import OTHER_SCALE, Training, Values, Way
+from pipeviz.engine.verify.training import LOSS, OTHER_SCALE, Training, Values, Way
 from pipeviz.schedules.schedule import Schedule, schedule_for
 
 _SCHEDULES = ("1f1b", "zb_h1")  # with B whole, and split into I and W
@@ -25,6 +25,7 @@ _PADDED = (
     "It shows once the rows differ in a mask, a length or an id that is the same in all of yours. "
     "If that is always so, pass the value once, in a tensor of one row."
 )
+_IS_A_SUM = "loss_fn is a sum over the rows, so step is right only with reduction='sum'."
 
 Floors = dict[tuple[str, str], float]
 
@@ -58,13 +59,15 @@ def verify(
     if schedule is not None:
         schedules = {schedule_for(schedule, len(pipe.devices), pipe.chunks).name: schedule}
 
-    with without_short_cuts(), sandboxed(pipe, x, y, loss_fn, model) as sandbox:
+    with without_tf32(), sandboxed(pipe, x, y, loss_fn, model) as sandbox:
         closeness = Closeness(sandbox.dtypes)
         training = Training(sandbox)
         closeness.starts = _kept(training.state(sandbox.model))
         expected, untried = _expected(training)
         floors = _floors(training, expected, closeness)
-        reduction = reduction or sandbox.reduction(lambda: pipe)
+        if reduction is None:
+            reduction = sandbox.reduction(lambda: pipe)
+            untried += [_IS_A_SUM] * (reduction == "sum")
         option = "" if reduction == "mean" else f", reduction={reduction!r}"
         trials = [_Trial("pipe(x) and backward()", training.lockstep)] + [
             _Trial(f"step({name!r}{option})", partial(training.step, each, reduction))
@@ -83,7 +86,7 @@ def verify(
             rows.append(Difference("model", "Sequential", float("inf"), 0.0, False))
             layer, reason = None, change
         sandbox.marks.undo()  # the notes are about the model as it was given
-        unchecked = (*notes(sandbox, expected, closeness), *untried)
+        unchecked = (*notes(training, expected, closeness), *untried)
     ways = tuple(trial.outcome() for trial in trials)
     return Verification((*rows, *_logs(trials)), layer, reason, ways, unchecked)
 
@@ -166,33 +169,38 @@ def _kept(values: Values) -> Values:
 
 
 def _floors(training: Training, expected: list[Values], closeness: Closeness) -> list[Floors]:
-    """For each iteration, the size beside which each gradient's error is judged.
+    """For each iteration, the size beside which the error of the loss or a gradient is judged.
 
-    One that should be zero is all rounding, so it is judged beside the largest. One that is small
-    but real is not, as Adam makes it as large as any. It is real if other rounding gives it again.
+    A gradient that should be zero is all rounding, so it is judged beside the largest. A small real
+    one is not, as Adam makes it as large as any. It is real if other rounding gives it again.
     """
-    floors = []
-    for plain in expected:
-        sizes = {key: largest(each) for key, each in plain.items() if key[0] == "gradient"}
-        floors.append(dict.fromkeys(sizes, max(sizes.values(), default=0) / 10))
-    again = training.iterations(training.rounding_otherwise)
+    gradients = [{key: it for key, it in each.items() if key[0] == "gradient"} for each in expected]
+    top = max((largest(it) for each in gradients for it in each.values()), default=0)
+    floors = [dict.fromkeys(each, top / 10) for each in gradients]
+    again, noise = training.iterations(training.rounding_otherwise), 0.0
     with suppress(Exception):
         for floor, plain, other in zip(filter(None, floors), expected, again, strict=False):
-            for key in floor:
+            for key in (*floor, LOSS):
                 found = None if (scaled := other.get(key)) is None else scaled / OTHER_SCALE
                 row = closeness.compare(*key, found, plain[key])
-                if row.ok and row.scale:
+                if key == LOSS:
+                    noise = max(noise, row.error)
+                elif row.ok and row.scale:
                     floor[key] = min(floor[key], 30 * row.scale)
-    return floors
+    # A loss can cancel to nothing too, as PPO's does, or a student's that starts as its teacher.
+    of_loss = min(30 * noise / closeness.tolerance, 1) if closeness.tolerance else 0
+    return [floor | {LOSS: of_loss} for floor in floors]
 
 
 def _compare(
     piped: Values, plain: Values, floors: Floors, closeness: Closeness, *, has_output: bool
 ) -> list[Difference]:
+    # `step` gives no output, and a pipe gives no key-value cache in eval mode.
+    may_lack = ["in eval"] if has_output else ["in eval", "output"]
     rows = [
         closeness.compare(*key, piped.get(key), plain.get(key), floors.get(key, 0))
         for key in plain | piped
-        if has_output or key[0] != "output" or key in piped
+        if key in piped or key[0] not in may_lack
     ]
     # Few layers change their weights or their batch, so those are listed only where they differ.
     return [row for row in rows if row.kind not in ("weight", "batch", "log") or not row.ok]

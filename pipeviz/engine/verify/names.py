@@ -8,13 +8,15 @@ from torch import Tensor, nn
 
 from pipeviz.engine.fidelity.state.contents import Contents
 
+_NAMELESS = "", "__class__"  # the variable that `super()` reads
+
 
 def variable_names(contents: Contents) -> dict[int, str]:
     """What the functions call their variables, and the parts of those, by id."""
     names: dict[int, str] = {}
     for function in (each for each in contents.objects if isinstance(each, FunctionType)):
         for place, value in contents.readings.get(id(function), ()):
-            names = part_names(value, place.name) | names if place.name else names
+            names = part_names(value, place.name) | names if place.name not in _NAMELESS else names
     return names
 
 

@@ -4,19 +4,26 @@ from collections.abc import Iterator
 
 from pipeviz.engine.verify.closeness import Closeness
 from pipeviz.engine.verify.report import few
-from pipeviz.engine.verify.sandbox import Sandbox
-from pipeviz.engine.verify.training import Values
+from pipeviz.engine.verify.training import LOSS, Training, Values
 
 
 def is_finite(values: Values) -> bool:
     """Whether an iteration's loss is a number, if it has one."""
-    return (loss := values.get(("output", "loss"))) is None or bool(loss.isfinite())
+    return (loss := values.get(LOSS)) is None or bool(loss.isfinite())
 
 
-def notes(sandbox: Sandbox, expected: list[Values], closeness: Closeness) -> Iterator[str]:
+def notes(training: Training, expected: list[Values], closeness: Closeness) -> Iterator[str]:
     """`expected` is the plain model's values."""
+    sandbox = training.sandbox
+    if hidden := training.attributes.hidden:
+        yield (
+            f"Training changes {few(hidden)}, which verify can neither compare nor put back. "
+            "A pipeline may do so once per micro-batch, or on another thread."
+        )
+    if hooked := [name for kind, name in expected[0] if kind == "hook calls"]:
+        yield f"Hooks on these finished gradients were counted, and not run: {few(hooked)}."
     if not is_finite(expected[0]):
-        yield f"The plain loss is {expected[0]['output', 'loss']}, so next to nothing was checked."
+        yield f"The plain loss is {expected[0][LOSS]}, so next to nothing was checked."
     if (rows := sandbox.batches.rows) < (chunks := sandbox.pipe.chunks):
         yield f"The batch has rows for only {rows} of the {chunks} micro-batches."
     if not sandbox.model.training:

@@ -90,7 +90,8 @@ class Verification:
                 "passes them in again, it gets other numbers"
             )
         but = f", but {', and '.join(buts)}" * bool(buts)
-        return f"The pipeline matches the plain model, up to rounding{but}."
+        see = f" Mind the note{'s' * (len(self.notes) > 1)} below." * bool(self.notes)
+        return f"The pipeline matches the plain model, up to rounding{but}.{see}"
 
     def _table(self) -> list[tuple[str, ...]]:
         rows = (

@@ -17,11 +17,13 @@ from torch.nn.parameter import is_lazy
 from pipeviz.engine.fidelity.state.undoing import random_streams
 from pipeviz.engine.verify.attributes import Attributes
 from pipeviz.engine.verify.batches import Round, by_path
+from pipeviz.engine.verify.closeness import without_fast_path
 from pipeviz.engine.verify.sandbox import Sandbox
 from pipeviz.schedules.schedule import Schedule
 
+LOSS = "output", "loss"
 OTHER_SCALE = 0.7390851  # any number that is far from a simple fraction
-_UPDATE = 0.01  # of a weight's size
+_UPDATES = 0.01, 0.25  # of a weight's size, before the second iteration and before the third
 
 Values = dict[tuple[str, str], Tensor | None]  # by kind and name
 # Runs forward and backward on an input and a target. Gives the outputs, by name.
@@ -32,7 +34,7 @@ class Training:
     """Every way starts from the same state, and gets the same update between its iterations."""
 
     def __init__(self, sandbox: Sandbox) -> None:
-        self.sandbox, self._attributes = sandbox, Attributes(sandbox)
+        self.sandbox, self.attributes = sandbox, Attributes(sandbox)
         pipe, model = sandbox.pipe, sandbox.model
         self._names = {id(each): name for name, each in _named_tensors(model)}
         owned = {id(each) for each in (*pipe.parameters(), *model.parameters())}
@@ -79,13 +81,14 @@ class Training:
         )
 
     def rounding_otherwise(self, x: Any, target: Any) -> dict[str, Any]:
-        """The plain way, with each weight off in its last digits, and the gradients scaled."""
+        """The plain way, with each weight off in its last digits, and the loss scaled."""
         with torch.no_grad():
             for weight in self.sandbox.model.parameters():
                 if weight.requires_grad and weight.is_floating_point():
                     weight *= 1 + torch.finfo(weight.dtype).eps
-        self.sandbox.backward(self.sandbox.loss(self.sandbox.plain(x), target) * OTHER_SCALE)
-        return {}
+        loss = self.sandbox.loss(self.sandbox.plain(x), target) * OTHER_SCALE
+        self.sandbox.backward(loss)
+        return {"loss": loss.detach().reshape(())}
 
     def name_of(self, weight: Tensor) -> str:
         """The plain model's name for a weight, or else its variable's."""
@@ -93,7 +96,7 @@ class Training:
 
     def _iteration(self, way: Way, module: nn.Module, at: int) -> Values:
         if at:  # the second iteration adds to the gradients, and the third starts anew
-            self._update(module, keeps_gradients=at == 1)
+            self._update(module, _UPDATES[at - 1], keeps_gradients=at == 1)
         batches = self.sandbox.batches
         x, target, inputs = batches.make(self.rounds[at])
         values = _values("output", way(x, target))
@@ -115,14 +118,21 @@ class Training:
         is_copy = not set(sandbox.model.parameters()) <= set(sandbox.pipe.parameters())
         is_piped = way != self.plain and (is_copy or way == self.lockstep)  # step has no output
         run = sandbox.piped if is_piped else sandbox.plain
-        for module in {*sandbox.model.modules(), *sandbox.pipe.modules()} - {sandbox.pipe}:
-            module.training = False  # until `marks.undo()`
+        module = sandbox.pipe if is_piped else sandbox.model
+        for each in (*sandbox.pipe.children(), sandbox.model):
+            if each is not sandbox.pipe:  # `marks.undo()` ends it, for all but the pipe
+                each.eval()
         before = [(each, each.read()) for each in random_streams(sandbox.pipe.devices)]
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            output = run(sandbox.batches.make()[0])
+            with without_fast_path():
+                values = _values("in eval", by_path("output", run(sandbox.batches.make()[0])))
+            if any(isinstance(each, nn.TransformerEncoder) for each in module.modules()):
+                # There it zeroes the padded positions, which a loss will mostly leave out.
+                fast = run(sandbox.batches.make()[0])
+                values |= _values("log", by_path("the padding, in eval mode, of output", fast))
         if way == self.plain and not all(it.same(it.read(), old) for it, old in before):
             raise ValueError("its output is random")
-        return _values("in eval", by_path("output", output))
+        return values | self.state(module)
 
     def _backward(self, output: Any, target: Any) -> dict[str, Any]:
         outputs = {
@@ -144,14 +154,14 @@ class Training:
             if type(module).get_extra_state is not nn.Module.get_extra_state:
                 prefix = f"{names.get(id(module), name)}._extra_state"
                 state |= by_path(prefix, module.get_extra_state())
-        attributes = {key: _as_tensor(it) for key, it in self._attributes.values().items()}
+        attributes = {key: _as_tensor(it) for key, it in self.attributes.values().items()}
         return _values("buffer", state) | attributes
 
     def _by_name(self, named: Iterator[tuple[str, Tensor]]) -> dict[str, Tensor]:
         return {self._names.get(id(tensor), name): tensor for name, tensor in named}
 
-    def _update(self, module: nn.Module, *, keeps_gradients: bool) -> None:
-        """Move every weight a little, so that a stale copy shows, and so does what a zero hides."""
+    def _update(self, module: nn.Module, share: float, *, keeps_gradients: bool) -> None:
+        """Move every weight, so that a stale copy shows, and so does what a zero hides."""
         others = (each for each in self.others.values() if each.grad is not None)
         with torch.no_grad():
             for weight in {*module.parameters(), *others}:
@@ -159,7 +169,7 @@ class Training:
                     noise = torch.rand(weight.shape, generator=torch.Generator().manual_seed(0))
                     # A power of two, which no difference in rounding between the ways will change.
                     size = 2.0 ** math.frexp(weight.abs().mean().item())[1]
-                    weight += (noise.to(weight.device) - 0.5) * size * _UPDATE
+                    weight += (noise.to(weight.device) - 0.5) * size * share
                 weight.grad = weight.grad if keeps_gradients else None
         torch.clear_autocast_cache()
 

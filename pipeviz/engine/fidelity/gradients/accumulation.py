@@ -36,21 +36,27 @@ class Totals:
             if gradient is not None:
                 _add(self._sums[stage], weight, gradient)
 
-    def deliver(self, others: Seeded) -> None:
+    def deliver(self, others: Seeded, parameters: Iterable[Tensor]) -> None:
         """Add the totals to `.grad`, in one backward pass that also starts from `others`."""
         weights = [weight for sums in self._sums for weight in sums]
         below = [leaf_of(node) for node in walk(edge.node for edge, _ in others)]
         leaves = weights + [leaf for leaf in below if leaf is not None]
         seeded: list[Any] = _summed(others)
-        if weights:
-            handover = _Handover.apply(self._take_totals(), *weights)
-            seeded.append((handover, handover.detach()))
-        may_raise = bool(others) or any(map(_hook_tables, weights))  # else spare the copies
+        has_hooks = any(map(_hook_tables, weights))
+        handovers = self._one_by_one(parameters) if has_hooks else [_hand_over(self._take())]
+        seeded += [(each, each.detach()) for each in handovers if each.requires_grad]
+        may_raise = bool(others) or has_hooks  # else spare the copies
         with _all_or_nothing(leaves) if may_raise else nullcontext():
             torch_internals.accumulate([root for root, _ in seeded], [seed for _, seed in seeded])
 
-    def _take_totals(self) -> list[Tensor]:
-        return [sums.pop(weight).to(weight.dtype) for sums in self._sums for weight in list(sums)]
+    def _one_by_one(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """Later nodes run first. So hooks fire from the last layer to the first, as they would."""
+        places = {weight: at for at, weight in enumerate(parameters)}
+        in_order = sorted(self._take(), key=lambda pair: places.get(pair[0], len(places)))
+        return [_hand_over([pair]) for pair in in_order]
+
+    def _take(self) -> list[tuple[Tensor, Tensor]]:
+        return [(it, sums.pop(it).to(it.dtype)) for sums in self._sums for it in list(sums)]
 
 
 def _add(sums: dict[Any, Tensor], key: Any, gradient: Tensor) -> None:
@@ -71,6 +77,10 @@ def _summed(seeded: Seeded) -> Seeded:
     for edge, seed in seeded:
         _add(sums, edges[edge.node, edge.output_nr][0], seed)
     return [(edge, sums[edge].to(dtype)) for edge, dtype in edges.values()]
+
+
+def _hand_over(totals: list[tuple[Tensor, Tensor]]) -> Tensor:
+    return _Handover.apply([total for _, total in totals], *(weight for weight, _ in totals))
 
 
 class _Handover(torch.autograd.Function):
@@ -118,8 +128,7 @@ def _is_wrapped(hook: Any) -> bool:
 
 
 def _hook_tables(weight: Tensor) -> list[dict[int, Any]]:
-    before, after = torch_internals.gradient_hooks, torch_internals.after_accumulation_hooks
-    return [table for table in (before(weight), after(weight)) if table]
+    return [table for table in torch_internals.hook_tables(weight) if table]
 
 
 @contextmanager

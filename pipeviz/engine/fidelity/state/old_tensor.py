@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pipeviz.engine.torch_internals import UnsupportedTorch, gradient_hooks, unseen, version
+from pipeviz.engine.torch_internals import UnsupportedTorch, hook_tables, unseen, version
 
 SMALL = 1 << 16  # elements; a copy of that size is cheaper than finding out if it is needed
 
@@ -19,9 +19,9 @@ def is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter) and tensor.numel() > SMALL
 
 
-def set_hooks(tensor: Tensor, wanted: dict[int, Any]) -> None:
-    """Give a tensor these hooks on its gradient, and no others."""
-    if (hooks := gradient_hooks(tensor)) != wanted:
+def set_hooks(hooks: dict[int, Any], wanted: dict[int, Any]) -> None:
+    """Give a tensor's live table these hooks, and no others."""
+    if hooks != wanted:
         hooks.clear()
         hooks.update(wanted)
 
@@ -95,7 +95,8 @@ class OldTensor:
         if (tensor := self.reference()) is None:
             return
         if self._gets_hooks:
-            undo.callback(set_hooks, tensor, dict(gradient_hooks(tensor)))
+            for hooks in hook_tables(tensor):
+                undo.callback(set_hooks, hooks, dict(hooks))
         if self._needs_old_data(tensor):
             undo.callback(setattr, tensor, "data", tensor.detach())
             tensor.data = self.data.clone() if self.is_updated else self.data
@@ -109,6 +110,6 @@ class OldTensor:
 
 def _hook_keys(tensor: Tensor) -> list[int]:
     try:
-        return list(gradient_hooks(tensor))
+        return [key for hooks in hook_tables(tensor) for key in hooks]
     except UnsupportedTorch:  # a checkpoint works without them
         return []

@@ -21,12 +21,7 @@ from pipeviz.engine.fidelity.state.snapshot import LONGEST_BOUND, initialised_te
 from pipeviz.engine.fidelity.state.variables import places_beyond
 from pipeviz.engine.fidelity.state.writes import memory_of, written_by
 from pipeviz.engine.nested import tensors_in
-from pipeviz.engine.torch_internals import (
-    gradient_hooks,
-    set_version,
-    unseen,
-    version,
-)
+from pipeviz.engine.torch_internals import gradient_hooks, hook_tables, set_version, unseen, version
 
 
 class Marks:
@@ -163,7 +158,7 @@ class _SavedTensor:
         self.values = self.memory.clone() if copy else None
         self._version = version(tensor)
         self._is_leaf, self._requires_grad = tensor.is_leaf, tensor.requires_grad
-        self._hooks = dict(gradient_hooks(tensor))
+        self._hooks = list(map(dict, hook_tables(tensor)))
 
     def copy_values(self) -> None:
         with unseen():
@@ -177,7 +172,8 @@ class _SavedTensor:
         self._undo_values(tensor)
         if version(tensor) != self._version:
             set_version(tensor, self._version)
-        set_hooks(tensor, self._hooks)
+        for hooks, old in zip(hook_tables(tensor), self._hooks, strict=True):
+            set_hooks(hooks, old)
 
     def _undo_values(self, tensor: Tensor) -> None:
         memory, values = self.memory, self.values

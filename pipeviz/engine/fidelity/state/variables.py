@@ -51,7 +51,7 @@ def variables_of(item: Any) -> Iterable[Place]:
     if isinstance(item, FunctionType):
         return _variables_of_function(item)
     if isinstance(item, type) and is_users(item.__module__):
-        return [*_class_attributes(item), *_leading_to(*item.__bases__)]
+        return [*_class_attributes(item), *_leading_to(*item.__bases__, type(item))]
     return [Place(partial(type, item), lambda _: None)] if is_users(type(item).__module__) else ()
 
 
