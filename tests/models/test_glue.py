@@ -1,6 +1,7 @@
 """Whatever a forward does between its blocks gets the model's answer, or an error with the line."""
 
 import copy
+import ctypes
 import random
 import weakref
 from dataclasses import dataclass
@@ -579,6 +580,21 @@ def test_a_value_behind_a_weak_reference_is_followed():
     for step in range(3):
         trainer.seen.append(step)
         assert_same(pipe(x), model(x))
+
+
+def test_a_weights_attribute_and_a_value_in_c_are_followed():
+    def forward(self, x):
+        return self.c(self.b(self.a(x) * getattr(self.a.weight, "scale", 1))) + self.shift[0]
+
+    for shift in [0], bytearray(1), (ctypes.c_int * 1)():
+        model, x = Net(forward), rows()
+        model.shift = shift
+        pipe = cut(model, x)
+        for step in range(3):
+            assert_same(pipe(x), model(x))
+            model.a.weight.scale = step + 2
+            assert_same(pipe(x), model(x))
+            shift[0] += 1
 
 
 def test_a_path_behind_an_exception_is_not_kept():

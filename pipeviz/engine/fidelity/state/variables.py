@@ -119,8 +119,10 @@ def _leading_to(*objects: Any) -> list[Place]:
 
 
 @functools.lru_cache(maxsize=1024)
-def is_users(module: str) -> bool:
+def is_users(module: object) -> bool:
     """Whether a Python module is the user's own. A library's globals are its caches."""
+    if not isinstance(module, str):  # the `__module__` of Cython's metaclass is no name
+        return False
     if module.partition(".")[0] in (*sys.stdlib_module_names, "pipeviz") and module != "__main__":
         return False
     return not str(getattr(sys.modules.get(module), "__file__", "")).startswith(_INSTALLED)

@@ -4,6 +4,8 @@ A tape holds only while the model's state is as it was when the tape was watched
 flag in a config or a global variable may be written into its steps.
 """
 
+import array
+import ctypes
 import functools
 import threading
 import weakref
@@ -32,8 +34,12 @@ _MOST_SIGNATURES, _MOST_PATHS = 256, 8
 _OPAQUE_TYPES: Any = (
     *(weakref.ref, *weakref.ProxyTypes, ContextVar, threading.local, threading.Event),
     *(ChainMap, MappingProxyType, MappingView, type(functools.cache(len))),
+    *(bytearray, array.array, ctypes.Array, ctypes.Structure),
 )
-_OPAQUE_PACKAGES = "torch.optim", "torch.utils.data", "configparser", "multiprocessing"
+_OPAQUE_PACKAGES = (
+    *("torch.optim", "torch.utils.data"),
+    *("configparser", "multiprocessing", "weakref", "ctypes"),
+)
 
 
 class TapeLibrary:
@@ -110,6 +116,7 @@ class _ModelState:
     def __init__(self, model: nn.Module) -> None:
         self._contents = Contents([model], extension=variables_of)
         self._tensors = initialised_tensors(self._contents.objects)
+        self._contents.add(filter(None, map(vars, self._tensors)))  # as in `weight.scale = 2`
         self._kinds = self._tensor_kinds()
         self.can_change_unseen = any(map(_can_change_unseen, self._contents.objects))
 
@@ -118,7 +125,10 @@ class _ModelState:
         return self._contents.holds() and self._tensor_kinds() == self._kinds
 
     def _tensor_kinds(self) -> list[Any]:
-        return [(t.dtype, t.device, t.requires_grad, t.is_nested or t.shape) for t in self._tensors]
+        return [
+            (t.dtype, t.device, t.requires_grad, t.is_nested or t.shape, len(vars(t)))
+            for t in self._tensors
+        ]
 
 
 def _can_change_unseen(item: Any) -> bool:
