@@ -8,12 +8,11 @@ from pipeviz.disk import PathLike
 from pipeviz.planning.options import Hardware, Option
 from pipeviz.planning.picture import plan_drawing
 from pipeviz.schedules.named import schedule_title
-from pipeviz.trace.wording import counted, format_bytes, format_time
+from pipeviz.trace.wording import counted, format_bytes, format_time, format_work, in_thousands
 from pipeviz.views.drawing.picture import Picture
 from pipeviz.views.labelling import Labelling
 
 _WORDS = "", "thousand", "million", "billion", "trillion"
-_PREFIXES = "", "k", "M", "G", "T", "P", "E"
 _LEFT_OUT = (
     "This is an estimate. Time counts matrix products, convolutions and all of attention’s scores, "
     "at one speed. It leaves out tensor and data parallelism, the optimizer’s step, kernel "
@@ -59,9 +58,9 @@ class Plan:
     def subtitle(self) -> str:
         """The model's size, and the hardware's."""
         return (
-            f"{_short(self.parameters, _WORDS)} parameters · "
-            f"{_short(self.flops, _PREFIXES)}FLOP a step · "
-            f"{_short(self.hardware.flops, _PREFIXES)}FLOP/s and "
+            f"{in_thousands(self.parameters, _WORDS)} parameters · "
+            f"{format_work(self.flops)} a step · "
+            f"{format_work(self.hardware.flops)}/s and "
             f"{format_bytes(self.hardware.memory)} a device · optimizer {self.optimizer}"
         )
 
@@ -114,9 +113,3 @@ class Plan:
         return "\n".join(
             [self.title, self.subtitle, self.headline, "", *lines, "", rest, *self.notes]
         )
-
-
-def _short(number: float, names: tuple[str, ...]) -> str:
-    """Such as "6.74 billion", or "6.74 G"."""
-    power = min((len(str(int(number))) - 1) // 3, len(names) - 1)
-    return f"{number / 1000**power:.3g} {names[power]}"

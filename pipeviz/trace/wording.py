@@ -1,6 +1,6 @@
 """How runs, axes and quantities are put in words, so that the text and every view agree."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from pipeviz.schedules.actions import Action
@@ -144,6 +144,20 @@ def format_bytes(size: float) -> str:
             return f"{_three_digits(size)} {name}"
         size /= 1024
     return f"{_three_digits(size)} TiB"
+
+
+def format_work(operations: float) -> str:
+    """Floating-point operations in decimal units: "512 FLOP", "1.5 GFLOP"."""
+    return in_thousands(operations, ("", "k", "M", "G", "T", "P", "E")) + "FLOP"
+
+
+def in_thousands(number: float, names: Sequence[str]) -> str:
+    """Three digits and the name of their power of 1,000: "6.74 billion", or "6.74 G"."""
+    for name in names[:-1]:
+        if number < 999.5:
+            return f"{number:.3g} {name}"
+        number = number / 1000
+    return f"{number:.3g} {names[-1]}"
 
 
 def _three_digits(number: float) -> str:

@@ -5,11 +5,11 @@ from math import dist
 import pytest
 
 from pipeviz.trace.cut import Cut
+from pipeviz.trace.wording import format_work
 from pipeviz.views.drawing.lettering import name_range, shortened_name, shortened_range
 from pipeviz.views.drawing.picture import Picture
 from pipeviz.views.drawing.shapes import Box, Path, Text
 from pipeviz.views.model import model_drawing
-from pipeviz.views.model.figures import format_work
 from tests.views.cuts import CUTS, MIB, cut_of
 from tests.views.geometry import (
     HOSTILE,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from pipeviz.trace.cut import Block, Crossing, Cut
-from pipeviz.trace.wording import counted, format_bytes
+from pipeviz.trace.wording import counted, format_bytes, format_work
 from pipeviz.views.drawing.geometry import moved
 from pipeviz.views.drawing.lettering import in_lines, shortened, text_width
 from pipeviz.views.drawing.page import MARGIN, WIDTH, Key, Page, fill_key
@@ -12,14 +12,7 @@ from pipeviz.views.drawing.shapes import Box, Drawing, Shape, Text
 from pipeviz.views.looks import line, line_key
 from pipeviz.views.marks import mark
 from pipeviz.views.model.blocks import block_shapes
-from pipeviz.views.model.figures import (
-    bytes_of,
-    format_work,
-    listing,
-    tensor_name,
-    with_bytes,
-    work_of,
-)
+from pipeviz.views.model.figures import bytes_of, listing, tensor_name, with_bytes, work_of
 from pipeviz.views.model.skips import Skips
 
 _BLOCKS = MARGIN + 74  # where the blocks begin, after the stage's name

@@ -5,11 +5,11 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from pipeviz.trace.cut import Block
-from pipeviz.trace.wording import counted, format_bytes
+from pipeviz.trace.wording import counted, format_bytes, format_work
 from pipeviz.views.drawing.geometry import moved
 from pipeviz.views.drawing.lettering import in_lines, shortened, shortened_range, text_width
 from pipeviz.views.drawing.shapes import Box, Shape, Text
-from pipeviz.views.model.figures import format_work, work_of
+from pipeviz.views.model.figures import work_of
 
 _GAP, _INSET = 5, 7
 _WIDEST_NAME, _WIDEST_TYPE = 210, 150

@@ -1,4 +1,4 @@
-"""The sums, units and names of the cut's picture. A sum is None if no batch is known."""
+"""The sums and names of the cut's picture. A sum is None if no batch is known."""
 
 from collections.abc import Sequence
 
@@ -19,15 +19,6 @@ def bytes_of(crossings: Sequence[Crossing]) -> int | None:
     """The size of these tensors together."""
     known = [crossing.bytes for crossing in crossings if crossing.bytes is not None]
     return sum(known) if known else None
-
-
-def format_work(operations: float) -> str:
-    """Floating-point operations in decimal units: "512 FLOP", "1.5 GFLOP"."""
-    for prefix in ("", "k", "M", "G", "T"):
-        if operations < 999.5:
-            return f"{operations:.3g} {prefix}FLOP"
-        operations /= 1000
-    return f"{operations:.3g} PFLOP"
 
 
 def tensor_name(crossing: Crossing) -> str:
