@@ -7,7 +7,7 @@ from pipeviz.schedules.actions import Action
 from pipeviz.schedules.kinds import KINDS, Kind
 from pipeviz.schedules.named import schedule_title
 from pipeviz.trace.axes import check_axis
-from pipeviz.trace.costs import duration
+from pipeviz.trace.costs import Costs, duration
 from pipeviz.trace.run import Run
 
 BUBBLE_DEFINITION = "idle time ÷ total time"
@@ -44,20 +44,23 @@ def describe_axis(run: Run, axis: str) -> Axis:
 def _costs_text(run: Run) -> str:
     costs = run.costs
 
-    def shown(cost: float) -> str:
-        return format_time(cost, "seconds") if costs.unit == "seconds" else f"{cost:.4g}"
-
     def of_kind(kind: Kind) -> str:
         each = [duration(costs, Action(stage, kind, 0)) for stage in range(len(run.stages) or 1)]
-        low, high = shown(min(each)), shown(max(each))
+        low, high = format_cost(min(each), costs), format_cost(max(each), costs)
         return f"{kind} = {low}" if low == high else f"{kind} = {low} to {high}"
 
     present = {event.kind for event in run.events}
     parts = [of_kind(kind) for kind, rule in KINDS.items() if rule.name in present]
     if run.pairs and costs.overlapped is not None:
-        parts.append(f"F&B = {shown(costs.overlapped)}")
-    transfers = f"transfer = {shown(costs.transfer)}" if costs.transfer else "transfers free"
-    return ", ".join([*parts, transfers])
+        parts.append(f"F&B = {format_cost(costs.overlapped, costs)}")
+    return ", ".join([*parts, transfer_text(costs)])
+
+
+def transfer_text(costs: Costs) -> str:
+    """What a transfer takes: "transfer = 0.5", or "transfers free"."""
+    if not costs.transfer:
+        return "transfers free"
+    return f"transfer = {format_cost(costs.transfer, costs)}"
 
 
 def run_title(run: Run) -> str:
@@ -135,6 +138,11 @@ def format_time(time: float, unit: str) -> str:
         return f"{time:,.2f}".rstrip("0").rstrip(".") + (" clock" if time == 1 else " clocks")
     factor, name = time_scale(time, unit)
     return f"{_three_digits(time * factor)} {name}"
+
+
+def format_cost(time: float, costs: Costs) -> str:
+    """A time in the unit of these costs. Clocks are a bare number: "2", "1.25 ms"."""
+    return format_time(time, "seconds") if costs.unit == "seconds" else f"{time:.4g}"
 
 
 def format_bytes(size: float) -> str:

@@ -10,7 +10,7 @@ from pipeviz.schedules.kinds import Kind
 from pipeviz.schedules.named import schedule_title
 from pipeviz.schedules.schedule import Schedule
 from pipeviz.trace.simulation import simulate
-from pipeviz.trace.wording import BUBBLE_DEFINITION, counted, format_time
+from pipeviz.trace.wording import BUBBLE_DEFINITION, counted, format_cost, transfer_text
 from pipeviz.views.drawing.theme import TASK_ROLES
 
 
@@ -57,18 +57,14 @@ def costs_in_words(puzzle: Puzzle, may_split: bool) -> str:
     """A sentence that gives every cost, stage by stage where the stages differ."""
     draft, costs = puzzle.draft(), puzzle.costs
 
-    def shown(time: float) -> str:
-        return format_time(time, "seconds") if costs.unit == "seconds" else f"{time:.4g}"
-
     def cost(kind: Kind) -> str:
         actions = [Action(stage, kind, 0) for stage in range(len(puzzle.rank_of_stage))]
-        each = [shown(draft.duration(action)) for action in actions]
+        each = [format_cost(draft.duration(action), costs) for action in actions]
         value = each[0] if len(set(each)) == 1 else f"{', '.join(each)} by stage"
         return f"{actions[0].rule.title} {kind} = {value}"
 
     kinds: tuple[Kind, ...] = ("F", "B", "I", "W") if may_split else ("F", "B")
-    transfer = f"transfer = {shown(costs.transfer)}" if costs.transfer else "transfers free"
-    return f"Assumed costs: {'; '.join(map(cost, kinds))}; {transfer}."
+    return f"Assumed costs: {'; '.join(map(cost, kinds))}; {transfer_text(costs)}."
 
 
 def label_of(draft: Draft, action: Action) -> str:
