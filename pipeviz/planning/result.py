@@ -8,7 +8,14 @@ from pipeviz.disk import PathLike
 from pipeviz.planning.options import Hardware, Option
 from pipeviz.planning.picture import plan_drawing
 from pipeviz.schedules.named import schedule_title
-from pipeviz.trace.wording import counted, format_bytes, format_time, format_work, in_thousands
+from pipeviz.trace.wording import (
+    counted,
+    format_bytes,
+    format_time,
+    format_work,
+    in_columns,
+    in_thousands,
+)
 from pipeviz.views.drawing.picture import Picture
 from pipeviz.views.labelling import Labelling
 
@@ -105,8 +112,7 @@ class Plan:
             time = format_time(option.seconds, "seconds")
             verdict = "" if option.fits else "too large"
             table.append([option.schedule, option.checkpoint, time, *sizes, verdict])
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in table]
+        lines = in_columns(table)
         rest = f"Memory is the fullest rank’s. All {len(self.options)} options are in .options."
         if self.best and self.best.cut:
             rest += f"\nThe best has cut={self.best.cut}."

@@ -18,6 +18,7 @@ from pipeviz.trace.wording import (
     describe_axis,
     format_bytes,
     format_time,
+    in_columns,
     run_subtitle,
     run_title,
 )
@@ -59,12 +60,11 @@ class Summary:
         if max(self.peak_versions, default=1) > 1:
             columns["weight versions"] = [str(peak) for peak in self.peak_versions]
         table = [list(columns), *zip(*columns.values(), strict=True)][: 1 + _RANKS_PRINTED]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = [
             f"{format_time(self.makespan, self.axis.unit)} · "
             f"bubble fraction {self.bubble_fraction:.1%} ({BUBBLE_DEFINITION})",
             self.axis.assumptions,
-            *("  ".join(map(str.rjust, row, widths)) for row in table),
+            *in_columns(table, str.rjust),
         ]
         if len(self.utilization) > _RANKS_PRINTED:
             lines.append(f"… and {counted(len(self.utilization) - _RANKS_PRINTED, 'more rank')}")

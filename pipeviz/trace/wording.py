@@ -1,6 +1,6 @@
 """How runs, axes and quantities are put in words, so that the text and every view agree."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from pipeviz.schedules.actions import Action
@@ -123,6 +123,14 @@ def listed(items: Iterable[object]) -> str:
     """Items as "a, b and c"."""
     *others, last = map(str, items)
     return f"{', '.join(others)} and {last}" if others else last
+
+
+def in_columns(
+    table: Sequence[Sequence[str]], justify: Callable[[str, int], str] = str.ljust
+) -> list[str]:
+    """A line for each row of a table, with the cells one below the other."""
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    return ["  ".join(map(justify, row, widths)).rstrip() for row in table]
 
 
 def time_scale(span: float, unit: str) -> tuple[float, str]:

@@ -11,6 +11,7 @@ from pipeviz.trace.wording import (
     counted,
     format_bytes,
     format_time,
+    in_columns,
     run_subtitle,
 )
 from pipeviz.views.captions import axis_note, failure_note
@@ -59,8 +60,7 @@ class _ComparisonPicture(Picture):
         super().__init__(labelling.drawing(comparison_drawing(comparison)), theme)
 
     def __repr__(self) -> str:
-        widths = [max(map(len, column)) for column in zip(*self._table, strict=True)]
-        rows = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in self._table)
+        rows = in_columns(self._table)
         return "\n".join([*rows, f"The bubble fraction is {BUBBLE_DEFINITION}.", *self._notes])
 
 
