@@ -4,7 +4,7 @@ from collections.abc import Container
 from math import dist
 from typing import NamedTuple
 
-from pipeviz.views.drawing.geometry import ARROW, arrowhead, halves
+from pipeviz.views.drawing.geometry import ARROW, arrowhead, between, halves
 from pipeviz.views.drawing.page import Key
 from pipeviz.views.drawing.shapes import Box, Dash, Path, Point, Shape
 
@@ -92,7 +92,7 @@ def line(kind: str, curve: tuple[Point, ...], goes_on: bool = False) -> list[Sha
     head = arrowhead(behind, tip, "data" if kind == "handoff" else stroke)
     # The line stops inside the arrowhead, or its round end would blunt the tip.
     share = min(1, (ARROW - 1) / (dist(behind, tip) or 1))
-    end = tip[0] + (behind[0] - tip[0]) * share, tip[1] + (behind[1] - tip[1]) * share
+    end = between(tip, behind, share)
     body = tuple(end if dist(point, tip) <= 0.5 else point for point in curve)
     return [Path(body, stroke, curved=True, weight=weight, dash=dash), head]
 

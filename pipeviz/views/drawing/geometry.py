@@ -66,14 +66,15 @@ def rounded(corners: Sequence[Point], radius: float) -> tuple[Point, ...]:
     points = [corners[0]]
     for before, corner, after in zip(corners, corners[1:], corners[2:], strict=False):
         entry, leaving = (
-            _between(corner, end, radius / (dist(corner, end) or 1)) for end in (before, after)
+            between(corner, end, radius / (dist(corner, end) or 1)) for end in (before, after)
         )
         points += [points[-1], entry, entry]
-        points += [_between(entry, corner, _ARC), _between(leaving, corner, _ARC), leaving]
+        points += [between(entry, corner, _ARC), between(leaving, corner, _ARC), leaving]
     return (*points, points[-1], corners[-1], corners[-1])
 
 
-def _between(start: Point, end: Point, share: float = 0.5) -> Point:
+def between(start: Point, end: Point, share: float = 0.5) -> Point:
+    """The point that lies this share of the way from `start` to `end`."""
     return start[0] + (end[0] - start[0]) * share, start[1] + (end[1] - start[1]) * share
 
 
@@ -85,7 +86,7 @@ def halves(curve: Sequence[Point]) -> tuple[tuple[Point, ...], tuple[Point, ...]
         rest -= lengths[piece]
         piece += 1
     at = 3 * piece
-    a, b, c = (_between(*pair) for pair in pairwise(curve[at : at + 4]))
-    ab, bc = _between(a, b), _between(b, c)
-    middle = _between(ab, bc)
+    a, b, c = (between(*pair) for pair in pairwise(curve[at : at + 4]))
+    ab, bc = between(a, b), between(b, c)
+    middle = between(ab, bc)
     return (*curve[: at + 1], a, ab, middle), (middle, bc, c, *curve[at + 3 :])
