@@ -161,3 +161,27 @@ def test_a_loss_that_cancels_to_nothing_raises_no_alarm(kind, seed):
         ).mean()
 
     assert pv.verify(pipeline(model), x, (old, advantage - advantage.mean()), loss_fn)
+
+
+@pytest.mark.parametrize("at", range(0, 16, 3))
+def test_one_short_row_gets_a_micro_batch_of_its_own(at):
+    def pooled(batch):
+        packed = pack_padded_sequence(*batch, batch_first=True, enforce_sorted=False)
+        return pad_packed_sequence(packed, batch_first=True)[0].mean(1)
+
+    lengths = torch.full((16,), 3).index_fill(0, torch.tensor(at), 2)
+    report = after(pooled, (rows(48).view(16, 3, 4), lengths), rows(16))
+    assert report.layer == "0" and "on a batch of 5 rows" in report.reason
+
+
+def test_a_mask_is_padded_beside_ids_that_cannot_be():
+    def masked_mean(output, mask):
+        return (output.square() * mask).sum() / mask.sum()
+
+    batch, table = (rows(), torch.zeros(8, dtype=torch.long)), rows(1)
+    report = after(lambda it: it[0] + table[it[1]], batch, torch.ones(8, 4), masked_mean)
+    assert verdicts(report) == ["matches", "differs", "differs"]
+    report = after(lambda it: it[0] + table[it[1]], batch, rows())
+    assert (
+        report.ok and "Nothing was checked on a batch of 5 rows that are padded" in report.notes[0]
+    )

@@ -4,13 +4,16 @@ import array
 import contextvars
 import functools
 import logging
+import random
 import threading
 import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 from torch.quasirandom import SobolEngine
 
 import pipeviz as pv
@@ -149,3 +152,108 @@ def test_hooks_that_are_not_run_are_told():
     layer = linear()
     layer.bias.register_post_accumulate_grad_hook(lambda _: None)
     assert "counted, and not run: `1.bias`" in around(layer).notes[0]
+
+
+@pytest.mark.parametrize("order", [("train", "test"), ("test", "train")])
+def test_two_modules_of_one_class_in_a_dict(order):
+    meters = {name: AverageModule() for name in order}
+    report = around(Fn(lambda x: meters["train"](x) or x))
+    assert wrong(report) == [("buffer", "meters['train'].value")]
+
+
+def test_a_variable_that_only_a_special_method_names():
+    steps = 0
+
+    class Scope:
+        def __enter__(self):
+            nonlocal steps
+            steps += 1
+            return 1 if steps < 10**6 else 2
+
+        def __exit__(self, *error):
+            pass
+
+    def forward(x):
+        with Scope() as factor:
+            return factor * x
+
+    assert wrong(around(Fn(forward))) == [("attribute", "Scope.__enter__.steps")] and steps == 0
+
+
+@pytest.mark.parametrize(
+    ("balance", "parallel", "is_race"),
+    [([1, 2], True, True), ([1, 2], False, False), ([2, 1], True, False)],
+)
+def test_a_flag_that_two_stages_set_and_restore(balance, parallel, is_race):
+    flags = {"adapter": True}
+
+    def forward(x):
+        flags["adapter"] = False
+        reference = x.tanh()
+        flags["adapter"] = True
+        return x - reference
+
+    model = nn.Sequential(Fn(forward), Fn(forward), linear())
+    report = pv.verify(pipeline(model, balance, parallel=parallel), rows(), rows(), nn.MSELoss())
+    assert ["A layer sets `flags`" in note for note in report.notes] == [True] * is_race
+
+
+def test_a_slow_average_of_weights_that_the_first_forward_makes():
+    def forward(it, x):
+        weight = it.linear.weight.detach()
+        it.shadow = weight.clone() if it.shadow is None else it.shadow.lerp(weight, 1e-4)
+        return it.linear(x) + x @ it.shadow
+
+    report = around(With(forward, linear=linear(), shadow=None), dtype=torch.float32)
+    assert wrong(report) == [("attribute", "1.shadow")]
+
+
+def test_state_with_noise_in_its_last_digits_is_not_taken_for_a_clock():
+    def forward(it, x):
+        noise = 1 + 1e-14 * random.SystemRandom().random()
+        it.average = (0.9 * it.average + 0.1 * x.detach().mean(0)) * noise
+        it.last = x.detach().mean(0) * noise
+        return x
+
+    report = around(With(forward, average=torch.zeros(4)))
+    assert wrong(report) == [("attribute", "1.average")] and logs(report) == ["1.last"]
+
+
+def test_a_large_count_in_half_precision():
+    assert wrong(around(With(warm_up, steps=500), dtype=torch.bfloat16)) == [
+        ("attribute", "1.steps")
+    ]
+
+
+@pytest.mark.parametrize("count", [np.zeros(2)[::-1], np.zeros(2, dtype=object)])
+def test_a_count_in_an_array_that_torch_cannot_take_as_it_is(count):
+    def forward(it, x):
+        it.count[0] += 1
+        return x if it.count[0] < 10**6 else 2 * x
+
+    assert wrong(around(With(forward, count=count))) == [("attribute", "1.count")]
+
+
+def test_a_gradient_that_a_forward_gives_to_a_frozen_weight():
+    def forward(it, x):
+        it.weight.grad = x.detach().mean(0)
+        return x
+
+    layer = With(forward, weight=nn.Parameter(rows(1)[0], requires_grad=False))
+    assert wrong(around(layer)) == [("gradient", "1.weight")] and layer.weight.grad is None
+
+
+def test_gradients_that_are_all_nan_get_a_note():
+    report = around(Fn(lambda x: x + (0 * x).sqrt()))
+    assert report.ok and "NaN gradients" in report.notes[0]
+
+
+def test_a_parametrization_that_the_first_forward_adds_is_taken_back():
+    def forward(it, x):
+        if not parametrize.is_parametrized(it.linear):
+            parametrize.register_parametrization(it.linear, "weight", nn.Tanh())
+        return it.linear(x)
+
+    layer = With(forward, linear=linear())
+    pipe = pipeline(nn.Sequential(linear(), layer), checkpoint="never")
+    assert pv.verify(pipe, rows(), rows(), nn.MSELoss()) and type(layer.linear) is nn.Linear

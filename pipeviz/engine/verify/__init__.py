@@ -8,6 +8,7 @@ Read it in this order:
     sandbox.py      runs on the user's own model that leave no mark (gradients.py)
     attributes.py   which plain attributes are state, and which are logs (tallies.py)
     hidden.py       state that can be noticed, and not compared
+    races.py        values that one stage may change under another
     closeness.py    what counts as rounding
     notes.py        what a verdict of "matches" does not cover
     blame.py        which layer is responsible for a difference (calls.py)

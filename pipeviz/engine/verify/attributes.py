@@ -28,7 +28,7 @@ from pipeviz.engine.fidelity.state.variables import places_beyond
 from pipeviz.engine.nested import tensors_in
 from pipeviz.engine.torch_internals import MODULE_TABLES
 from pipeviz.engine.verify.batches import GIVEN, Round
-from pipeviz.engine.verify.closeness import are_identical
+from pipeviz.engine.verify.closeness import Closeness, are_identical
 from pipeviz.engine.verify.hidden import HiddenState
 from pipeviz.engine.verify.sandbox import Sandbox
 from pipeviz.engine.verify.tallies import is_tally
@@ -44,7 +44,7 @@ class Attributes:
     def __init__(self, sandbox: Sandbox) -> None:
         contents, names = sandbox.marks.contents, dict(sandbox.names)
         generators = map(default_generator, {torch.device("cpu"), *sandbox.pipe.devices})
-        self._sandbox = sandbox
+        self._sandbox, self.names = sandbox, names  # by id, and with the parts of containers
         self._owners: dict[str, Any] = {_STREAMS: [*generators, *python_generators()]}
         for owner in contents.objects:
             if id(owner) in contents.readings and not _is_array(owner):
@@ -57,27 +57,34 @@ class Attributes:
         model, batch = sandbox.model, tensors_in(sandbox.batches.make()[:2])
         elsewhere = *model.parameters(), *model.buffers(), *batch, *self._owners.values()
         self._skipped = {id(each): each for each in elsewhere}
+        # Two iterations with little in common: each has half of the rows, and its own weights.
+        rows = sandbox.batches.rows
+        halves = ([(half + at) // 2 for at in range(rows)] for half in (0, rows))
+        self._one, self._other = (Round(rows=half) for half in halves)
         self._start: Reading = {}
         self._start = self._changes()
         self._clocks: set[str] = set()
+        self._noisy: set[str] = set()  # in their last digits, as sums on several threads are
         self._state = self._find_state()
         hidden = HiddenState(contents, names)
-        first, second = self._after(GIVEN, self._halves()[1], read=hidden.read)
+        first, second = self._after(GIVEN, self._other, read=hidden.read)
         self.hidden = hidden.changed(first, second) if second else []
 
     def values(self) -> dict[tuple[str, str], Any]:
         """By kind and name. An "attribute" is state. A "log" does not decide the verdict."""
         changes = self._changes()
         state = {("attribute", it): changes.get(it, self._start.get(it)) for it in self._state}
-        no_logs = self._clocks.union(self._state)
+        no_logs = self._clocks.union(self._state, (it for it in changes if "_dynamo" in it))
         return state | {("log", it): changes[it] for it in changes if it not in no_logs}
 
     def _find_state(self) -> list[str]:
         first, second = self._after(GIVEN, GIVEN)
         lasting = self._changes()  # an iterator or a queue, which cannot be set back
-        self._clocks = set(self._differing(first, *self._after(GIVEN))) - set(lasting)
-        # A moving average that starts at its first value stands still until another batch comes.
-        one, other = self._halves()
+        (again,) = self._after(GIVEN)
+        self._noisy = set(self._differing(first, again)) - set(lasting)
+        self._clocks = set(self._differing(first, again)) - set(lasting)  # more than noise
+        # A moving average that starts at its first value stands still until its input changes.
+        one, other = self._one, self._other
         one_alone, other_after_one = self._after(one, other)
         other_alone, one_after_other = self._after(other, one)
 
@@ -93,11 +100,6 @@ class Attributes:
             found += [name for name, it in kept.items() if it.requires_grad and it.numel() == 1]
         return [it for it in found if it not in self._clocks and not it.startswith(_STREAMS)]
 
-    def _halves(self) -> list[Round]:
-        """Two batches of the given size, each from one half of the rows."""
-        rows = self._sandbox.batches.rows
-        return [Round(rows=[(half + at) // 2 for at in range(rows)]) for half in (0, rows)]
-
     def _after(
         self, *rounds: Round, only_forward: bool = False, read: Callable[[], Any] | None = None
     ) -> list[Any]:
@@ -107,12 +109,19 @@ class Attributes:
             for each in rounds:
                 x, target, _ = sandbox.batches.make(each)
                 sandbox.marks.undo_random_streams()
+                self._scale_weights(0.5 if each is self._other else 1)
                 output = sandbox.plain(x)
                 if not only_forward:
                     sandbox.backward(sandbox.loss(output, target))
                 readings.append((read or self._changes)())
+                self._scale_weights(2 if each is self._other else 1)  # which rounds nothing
         sandbox.marks.undo()
         return readings + [None] * (len(rounds) - len(readings))
+
+    def _scale_weights(self, factor: float) -> None:
+        for weight in self._sandbox.model.parameters():
+            if weight.requires_grad and factor != 1:
+                weight.detach().mul_(factor)
 
     def _differing(self, first: Reading | None, second: Reading | None) -> list[str]:
         """The paths in which two runs' changes differ, less those that only the second has."""
@@ -120,11 +129,9 @@ class Attributes:
             return []
         old = self._start
         names = (name for name in first | second if name in first or name in old)
-        return [
-            it
-            for it in names
-            if not _is_same(first.get(it, old.get(it)), second.get(it, old.get(it)))
-        ]
+        pairs = {it: (first.get(it, old.get(it)), second.get(it, old.get(it))) for it in names}
+        differing = (name for name, pair in pairs.items() if not _is_same(*pair))
+        return [it for it in differing if not (it in self._noisy and _is_close(*pairs[it]))]
 
     def _changes(self) -> Reading:
         """What is not as it was at the start."""
@@ -144,8 +151,7 @@ class Attributes:
             if id(part) in self._skipped and not _is_random(part):
                 yield path, f"the object at {id(part)}"
             elif isinstance(part, Tensor) or _is_array(part):
-                with suppress(TypeError, ValueError):  # such as an array of text
-                    yield path, part if isinstance(part, Tensor) else torch.tensor(part)
+                yield path, part if isinstance(part, Tensor) else _from_array(part)
             else:
                 yield path, _described(part)
                 if not isinstance(part, Number | str | None) and id(part) not in seen:
@@ -195,7 +201,19 @@ def _is_array(value: Any) -> bool:
     return hasattr(type(value), "__array_interface__")
 
 
+def _from_array(array: Any) -> Tensor | str:
+    try:
+        return torch.tensor(array.copy())
+    except (AttributeError, TypeError, ValueError):  # such as an array of text, or an image
+        return repr(array)
+
+
 def _is_same(first: Any, second: Any) -> bool:
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         return are_identical(first, second)
     return first is second or (type(first) is type(second) and repr(first) == repr(second))
+
+
+def _is_close(first: Any, second: Any) -> bool:
+    are_tensors = isinstance(first, Tensor) and isinstance(second, Tensor)
+    return are_tensors and Closeness(()).compare("", "", first, second).ok

@@ -7,6 +7,7 @@ import copy
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,7 @@ class Round(NamedTuple):
 
     when: str = ""
     rows: Sequence[int] | None = None  # of the user's batch; None is the batch as it was given
-    pads: bool = False
+    pads: Sequence[int] = ()  # the ids of the tensors to pad
     is_eval: bool = False
 
 
@@ -52,11 +53,17 @@ class Batches:
         order = torch.randperm(rows, generator=torch.Generator().manual_seed(rows)).tolist()
         second = " in the second iteration"
         shuffled = [Round(f"{second}, with the rows in another order", order), Round(second)]
-        uneven = Round(f" on a batch of {few} rows", [at * rows // few for at in range(few)])
-        padded = uneven._replace(when=f"{uneven.when} that are padded unevenly", pads=True)
+        fullest, alike = self._by_fullness(), self._unpadded()
+        picks = [fullest[at * (rows - 1) // (few - 1)] for at in range(few)]
+        uneven = Round(f" on a batch of {few} rows", picks)
+        padded = [
+            uneven._replace(when=f"{uneven.when} that are padded unevenly", pads=each)
+            for each in (alike, *combinations(alike, max(len(alike) - 1, 0)))
+            if each
+        ]
         # On a GPU, an index that is out of range in a made-up batch would break all later work.
         is_on_cpu = all(device.type == "cpu" for device in self._pipe.devices)
-        third = [padded] * self._can_pad() + [uneven] if is_on_cpu and rows >= few - 1 else []
+        third = [*padded, uneven] if is_on_cpu and rows >= few - 1 else []
         return [[GIVEN], shuffled, *[third] * bool(third), [Round(" in eval mode", is_eval=True)]]
 
     def make(self, round: Round = GIVEN) -> tuple[Any, Any, dict[str, Tensor]]:
@@ -84,7 +91,7 @@ class Batches:
             if isinstance(whole, Tensor):
                 rows = torch.tensor(round.rows, device=whole.device)
                 stand_ins[key] = stand_ins[key].index_select(dim, rows)
-                if round.pads and _is_unpadded(whole, dim):
+                if key in round.pads:
                     _pad(stand_ins[key].movedim(dim, 0))
             else:
                 entries = (copy.deepcopy(whole[at], dict(stand_ins)) for at in round.rows or ())
@@ -105,10 +112,22 @@ class Batches:
                 found[id(part)] = part, dim
         return found
 
-    def _can_pad(self) -> bool:
+    def _unpadded(self) -> list[int]:
         with suppress(Exception):  # the runs will tell what is wrong with the batch
-            return any(_is_unpadded(*each) for each in self._with_rows.values())
-        return False
+            return [key for key, each in self._with_rows.items() if _is_unpadded(*each)]
+        return []
+
+    def _by_fullness(self) -> list[int]:
+        """The rows, from the longest to the most padded, by the first tensor that tells."""
+        with suppress(Exception):
+            for whole, dim in self._with_rows.values():
+                if isinstance(whole, Tensor):
+                    rows = whole.movedim(dim, 0).reshape(self.rows, -1)
+                    is_length = whole.dim() == 1 and not whole.is_floating_point()
+                    sizes = (rows if is_length else rows != 0).sum(1)
+                    if sizes.min() < sizes.max():
+                        return sizes.argsort(descending=True, stable=True).tolist()
+        return list(range(self.rows))
 
 
 def by_path(name: str, value: Any) -> dict[str, Any]:

@@ -62,8 +62,9 @@ def verify(
     with without_tf32(), sandboxed(pipe, x, y, loss_fn, model) as sandbox:
         closeness = Closeness(sandbox.dtypes)
         training = Training(sandbox)
-        closeness.starts = _kept(training.state(sandbox.model))
+        starts = _kept(training.state(sandbox.model))
         expected, untried = _expected(training)
+        closeness.starts = _with_late_starts(starts, expected[0])
         floors = _floors(training, expected, closeness)
         if reduction is None:
             reduction = sandbox.reduction(lambda: pipe)
@@ -154,7 +155,7 @@ def _expected(training: Training) -> tuple[list[Values], list[str]]:
             failed, *others = choices.pop(len(expected))
             if others:
                 choices.insert(len(expected), others)
-            else:
+            if not others or (failed.pads and not others[0].pads):
                 why = f"{type(error).__name__}: {error}".splitlines()[0]
                 untried.append(
                     f"Nothing was checked{failed.when}: the plain run is of no use ({why})."
@@ -166,6 +167,13 @@ def _kept(values: Values) -> Values:
         key: None if each is None else each.detach().to("cpu", copy=True)
         for key, each in values.items()
     }
+
+
+def _with_late_starts(starts: Values, first: Values) -> Values:
+    """State that the first iteration makes, or gives its shape, starts there."""
+    state = {key: it for key, it in first.items() if key[0] in ("buffer", "attribute")}
+    shapes = {key: it.shape for key, it in starts.items() if it is not None}
+    return starts | {k: it for k, it in state.items() if it is None or it.shape != shapes.get(k)}
 
 
 def _floors(training: Training, expected: list[Values], closeness: Closeness) -> list[Floors]:

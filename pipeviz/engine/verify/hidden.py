@@ -14,7 +14,7 @@ from contextvars import ContextVar
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from torch import Tensor
+from torch import Generator, Tensor
 
 from pipeviz.engine.fidelity.state.contents import LONGEST, Contents
 from pipeviz.engine.fidelity.state.variables import variables_of
@@ -78,6 +78,8 @@ def _can_enter(item: Any) -> bool:
 def _stamp(item: Any) -> Any:
     if issubclass(type(item), Tensor):
         return id(item), version(item)
+    if issubclass(type(item), Generator):
+        return tuple(item.get_state().tolist())
     with suppress(TypeError, ValueError, BufferError), memoryview(item) as memory:
         if memory.nbytes <= _MOST_BYTES:
             return memory.tobytes()

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from pipeviz.engine.verify.closeness import Closeness
+from pipeviz.engine.verify.races import races
 from pipeviz.engine.verify.report import few
 from pipeviz.engine.verify.training import LOSS, Training, Values
 
@@ -20,6 +21,11 @@ def notes(training: Training, expected: list[Values], closeness: Closeness) -> I
             f"Training changes {few(hidden)}, which verify can neither compare nor put back. "
             "A pipeline may do so once per micro-batch, or on another thread."
         )
+    if racing := races(sandbox, training.attributes.names):
+        yield (
+            f"A layer sets {few(racing)} for a while, and another stage may read that meanwhile. "
+            "Then the results are wrong now and then: pass parallel=False."
+        )
     if hooked := [name for kind, name in expected[0] if kind == "hook calls"]:
         yield f"Hooks on these finished gradients were counted, and not run: {few(hooked)}."
     if not is_finite(expected[0]):
@@ -33,6 +39,7 @@ def notes(training: Training, expected: list[Values], closeness: Closeness) -> I
     gradients = [
         (key[1], it) for each in expected for key, it in each.items() if key[0] == "gradient"
     ]
-    moving = {name for name, it in gradients if it is None or it.to_dense().any()}
-    if zero := dict.fromkeys(name for name, _ in gradients if name not in moving):
-        yield f"These got only zero gradients, so their layers may hide a difference: {few(zero)}."
+    moving = {name for name, it in gradients if it is None or it.to_dense().nan_to_num().any()}
+    zero = dict.fromkeys(name for name, _ in gradients if name not in moving)
+    if zero and is_finite(expected[0]):
+        yield f"These got only zero or NaN gradients, which may hide a difference: {few(zero)}."

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from html import escape
 from typing import Literal, NamedTuple
 
+from pipeviz.trace.wording import in_columns
+
 
 class Difference(NamedTuple):
     """One output, gradient or buffer: the largest error, and the largest plain value beside it."""
@@ -52,11 +54,8 @@ class Verification:
         return self.ok
 
     def __repr__(self) -> str:
-        table = self._table()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in table)
         points = (f"- {each}" for each in (*self.ways, *self.notes))
-        return "\n".join([self._verdict(), *points, *lines])
+        return "\n".join([self._verdict(), *points, *in_columns(self._table())])
 
     def _repr_html_(self) -> str:
         def line(cells: tuple[str, ...], tag: str, style: str = "") -> str:

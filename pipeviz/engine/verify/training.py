@@ -48,11 +48,15 @@ class Training:
                 self.others[name], self._names[id(leaf)] = leaf, name
         reached = [it for it in sandbox.marks.contents.objects if issubclass(type(it), nn.Module)]
         own = {*pipe.modules(), *model.modules()}
-        self._other_modules = [each for each in reached if each not in own]  # such as the loss
+        self._other_modules: dict[str, nn.Module] = {}  # such as the loss
+        for module in (each for each in reached if each not in own):
+            name = self.attributes.names.get(id(module), type(module).__name__)
+            name += f"#{len(self._other_modules)}" * (name in self._other_modules)
+            self._other_modules[name] = module
         self._other_weights = {  # such as a teacher's, which the loss may move
-            sandbox.names.get(id(weight), f"{type(module).__name__}#{at}.{name}"): weight
-            for at, module in enumerate(self._other_modules)
-            for name, weight in module.named_parameters(recurse=False)
+            name: weight
+            for prefix, module in self._other_modules.items()
+            for name, weight in module.named_parameters(prefix, recurse=False)
             if id(weight) not in owned and not weight.is_meta and not is_lazy(weight)
         }
         self.rounds: list[Round] = []
@@ -102,7 +106,9 @@ class Training:
         values = _values("output", way(x, target))
         weights = self._by_name(module.named_parameters())
         learning = {name: each for name, each in weights.items() if each.requires_grad}
-        learning |= {name: each for name, each in self.others.items() if each.grad is not None}
+        learning |= {
+            name: it for name, it in (weights | self.others).items() if it.grad is not None
+        }
         values |= {("gradient", name): each.grad for name, each in (learning | inputs).items()}
         hook_calls = {name: self.sandbox.marks.hook_calls(it) for name, it in learning.items()}
         values |= _values("hook calls", {name: n for name, n in hook_calls.items() if n})
@@ -146,8 +152,7 @@ class Training:
     def state(self, model: nn.Module) -> Values:
         """The buffers, extra state and attributes of a model, and of all else that is in use."""
         state: dict[str, Any] = self._by_name(model.named_buffers())
-        names = self.sandbox.names
-        others = {names.get(id(it), type(it).__name__): it for it in self._other_modules}
+        names, others = self.sandbox.names, self._other_modules
         for name, module in others.items():
             state |= module.named_buffers(name, recurse=False)
         for name, module in (*model.named_modules(), *others.items()):
@@ -185,6 +190,8 @@ def _values(kind: str, found: dict[str, Any]) -> Values:
 
 
 def _as_tensor(value: Any) -> Tensor | None:
+    if isinstance(value, int) and value.bit_length() < 53:  # a count must agree exactly
+        return torch.tensor(value)
     if isinstance(value, Number):
         with suppress(OverflowError):
             return torch.tensor(complex(value), dtype=torch.cdouble)  # type: ignore[call-overload]

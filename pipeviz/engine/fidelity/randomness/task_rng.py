@@ -103,7 +103,6 @@ class TaskRng:
         self.count, self.is_needed = 0, True
         self.is_on_global = self.has_fallen_back = False
         self._is_replay = False
-        self._latest_draw = 0  # the count of the last operator that used a global generator
         self._states: dict[int, Tensor] = {}  # of generators that are not ours, by count
         self._fell_back_at: dict[int, States] = {}  # where the global ones stood, by count
         self._enclosing: Callable[[], torch.Generator | None] | None = None
@@ -117,10 +116,6 @@ class TaskRng:
         if self.is_on_global:
             copy._fell_back_at = {_AT_ONCE: global_generators.states_of(self.devices)}
         return copy
-
-    def has_drawn_since(self, count: int) -> bool:
-        """Whether the global generator has served an operator since `self.count` was `count`."""
-        return self._latest_draw > count
 
     def afresh(self) -> "TaskRng":
         """A copy that repeats nothing: what a recompute gets without random replay."""
@@ -174,7 +169,6 @@ class TaskRng:
         own = call.generator
         own = None if own is None or global_generators.is_default(own) else own
         if default is None or (self.is_on_global and own is None):
-            self._latest_draw = self.count
             return call.run_with(None)
         with self._generator(own or default, None if own else self.seed) as generator:
             if call.takes_generator or call.draws_through_others:
@@ -208,7 +202,6 @@ class TaskRng:
         finally:
             self._enclosing = None
         if not is_replay and self.count in self._states:
-            self._latest_draw = self.count
             with exclusively(), torch_internals.unseen():
                 # Move the real generator on as the draw would have, but never back.
                 if torch.equal(shared.get_state(), self._states[self.count]):

@@ -22,8 +22,11 @@ from pipeviz.engine.fidelity.state.contents import ABSENT, Place, attribute
 from pipeviz.engine.fidelity.state.snapshot import places_held
 
 _INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-
-
+_WRAPPED_METHODS = (
+    functools.cached_property,
+    functools.partialmethod,
+    functools.singledispatchmethod,
+)
 _TRAINERS = torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler
 _TORCH_STATE = Tensor, nn.Module, torch.Generator, *_TRAINERS
 
@@ -31,6 +34,8 @@ _TORCH_STATE = Tensor, nn.Module, torch.Generator, *_TRAINERS
 def places_beyond(item: Any) -> Iterator[Place]:
     """All that a run can change beside attributes: variables, generators and optimizers."""
     yield from places_held(item)
+    if isinstance(item, nn.Module):  # a parametrization changes its layer's class
+        yield attribute(item, "__class__")._replace(name="")
     if isinstance(item, (*_TRAINERS, *weakref.ProxyTypes)):
         yield from _leading_to(getattr(item, "__dict__", None))
     elif isinstance(item, weakref.ref):
@@ -48,6 +53,8 @@ def variables_of(item: Any) -> Iterable[Place]:
         return _leading_to(item.func, item.args, item.keywords)
     if isinstance(item, staticmethod | classmethod | property):
         return _leading_to(item.fget if isinstance(item, property) else item.__func__)
+    if isinstance(item, _WRAPPED_METHODS):
+        return _leading_to(item.func)
     if isinstance(item, FunctionType):
         return _variables_of_function(item)
     if isinstance(item, type) and is_users(item.__module__):
@@ -102,7 +109,8 @@ def _imports_in(code: CodeType) -> set[str]:
 
 def _class_attributes(owner: type) -> Iterator[Place]:
     def names() -> set[str]:
-        return {name for name in vars(owner) if name == "__call__" or not name.startswith("__")}
+        methods = {name for name, it in vars(owner).items() if isinstance(it, FunctionType)}
+        return {name for name in vars(owner) if not name.startswith("__")} | methods - {"__init__"}
 
     def keep_only(wanted: set[str]) -> None:
         for name in names() - wanted:

@@ -1,0 +1,61 @@
+"""Finds a value that stages share, and that a layer sets for a while and then restores.
+
+Another stage may read it meanwhile. That depends on timing, so a few runs can all be right by luck.
+"""
+
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from pipeviz.engine.fidelity.state.contents import Contents, Items, Place
+from pipeviz.engine.fidelity.state.variables import variables_of
+from pipeviz.engine.partition.watching.operators import uncompiled
+from pipeviz.engine.verify.sandbox import Sandbox
+
+_MOST_ITEMS = 1000  # they are compared at every operator
+
+Watched = dict[Any, tuple[str, Place, Any]]  # each with its name, and its value at the start
+
+
+def races(sandbox: Sandbox, names: dict[int, str]) -> list[str]:
+    """The names of such values, from one plain forward."""
+    pipe = sandbox.pipe
+    by_stage = [_reached(stage, pipe, names) for stage in pipe.partitions] if pipe.parallel else []
+    holders = Counter(key for each in by_stage for key in each)
+    shared = {key: it for each in by_stage for key, it in each.items() if holders[key] > 1}
+    if not shared:
+        return []
+    x, watch = sandbox.batches.make()[0], _AtEachOperator(shared)
+    with suppress(Exception), watch, uncompiled():  # it may be unable to run again
+        sandbox.plain(x)
+    restored = watch.changed - _changed(shared)
+    sandbox.marks.undo()
+    return sorted({shared[key][0] for key in restored})
+
+
+def _reached(stage: nn.Module, pipe: nn.Module, names: dict[int, str]) -> Watched:
+    """Two functions have a place each for one variable, so a variable goes by its name."""
+    contents = Contents(stage.children(), stop_at=[pipe], extension=variables_of)
+    return {
+        place.name or id(owner): (place.name or names.get(id(owner), "a shared object"), place, old)
+        for owner in contents.objects
+        for place, old in contents.readings.get(id(owner), ())
+        if place.name or (type(old) is Items and len(old) <= _MOST_ITEMS)
+    }
+
+
+def _changed(watched: Watched) -> set[Any]:
+    return {key for key, (_, place, old) in watched.items() if not place.same(place.read(), old)}
+
+
+class _AtEachOperator(TorchFunctionMode):
+    def __init__(self, watched: Watched) -> None:
+        super().__init__()
+        self._watched, self.changed = watched, set[Any]()
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.changed |= _changed(self._watched)
+        return function(*args, **kwargs or {})
