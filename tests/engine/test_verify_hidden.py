@@ -3,10 +3,12 @@
 import array
 import contextvars
 import functools
+import io
 import logging
 import random
 import threading
 import weakref
+from collections import deque
 from types import SimpleNamespace
 
 import numpy as np
@@ -209,8 +211,10 @@ def test_a_slow_average_of_weights_that_the_first_forward_makes():
 
 
 def test_state_with_noise_in_its_last_digits_is_not_taken_for_a_clock():
+    digits = io.BytesIO(random.Random(0).randbytes(10_000))  # a file, which verify cannot rewind
+
     def forward(it, x):
-        noise = 1 + 1e-14 * random.SystemRandom().random()
+        noise = 1 + 1e-15 * digits.read(1)[0]
         it.average = (0.9 * it.average + 0.1 * x.detach().mean(0)) * noise
         it.last = x.detach().mean(0) * noise
         return x
@@ -257,3 +261,53 @@ def test_a_parametrization_that_the_first_forward_adds_is_taken_back():
     layer = With(forward, linear=linear())
     pipe = pipeline(nn.Sequential(linear(), layer), checkpoint="never")
     assert pv.verify(pipe, rows(), rows(), nn.MSELoss()) and type(layer.linear) is nn.Linear
+
+
+class Settings(dict):
+    __getattr__ = dict.__getitem__
+
+
+class Picture:
+    __array_interface__ = None
+
+
+@pytest.mark.parametrize("kind", [Settings, Picture])
+def test_an_object_that_answers_questions_oddly(kind):
+    held = kind()
+    assert around(With(lambda it, x: x, held=held)) and around(Fn(lambda x: (held, x)[1]))
+
+
+@pytest.mark.parametrize("base", [dict, list, deque])
+def test_an_attribute_of_a_containers_subclass(base):
+    history = type("History", (base,), {})()
+    history.steps = 0
+    assert wrong(around(Fn(lambda x: warm_up(history, x)))) == [("attribute", "history.steps")]
+
+
+class WarmUp(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.steps = 1000
+
+    def forward(self, x):
+        self.steps += 1
+        return x if self.steps < 10**6 else 2 * x
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore")
+def test_a_count_in_a_scripted_layer():
+    layer = torch.jit.script(WarmUp())
+    assert wrong(around(layer)) == [("attribute", "1.steps")] and layer.steps == 1000
+    pipeline(nn.Sequential(linear(), layer), checkpoint="always")(rows()).sum().backward()
+    assert layer.steps == 1004  # the recomputes do not count
+
+
+def test_small_rows_of_a_large_gradient():
+    model = nn.Sequential(nn.Embedding(16, 4), nn.Linear(4, 4))
+
+    def loss_fn(output, target):
+        return (output - target).square().sum() + 1e-6 * model[0].weight.square().sum()
+
+    report = pv.verify(pipeline(model), torch.arange(8), torch.randn(8, 4), loss_fn)
+    assert wrong(report) == [("gradient", "0.weight")]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from pipeviz.engine.torch_internals.probing import needs
 
@@ -28,7 +28,10 @@ def module_tables(module: nn.Module) -> list[dict[Any, Any]]:
 @needs(*_TENSORS)
 def script_attributes(module: nn.Module) -> list[str]:
     """A scripted module keeps its state in C++, which only `getattr` and `setattr` reach."""
-    return ["training", *module._parameters.keys(), *module._buffers.keys()]
+    kind: Any = getattr(module, "_concrete_type", None)
+    names = kind.get_attributes() if hasattr(kind, "get_attributes") else ["training"]
+    values = [name for name in names if isinstance(getattr(module, name), int | float | Tensor)]
+    return list(dict.fromkeys([*values, *module._parameters.keys(), *module._buffers.keys()]))
 
 
 @needs("Module._modules")

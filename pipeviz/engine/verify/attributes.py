@@ -48,7 +48,8 @@ class Attributes:
         self._owners: dict[str, Any] = {_STREAMS: [*generators, *python_generators()]}
         for owner in contents.objects:
             if id(owner) in contents.readings and not _is_array(owner):
-                name = names.get(id(owner), getattr(owner, "__name__", type(owner).__name__))
+                is_code = issubclass(type(owner), FunctionType | type)
+                name = names.get(id(owner), (owner if is_code else type(owner)).__name__)
                 name += f"#{len(self._owners)}" * (name in self._owners)
                 self._owners[name] = owner
                 for step, part in _parts(owner):
@@ -165,7 +166,8 @@ def _parts(item: Any) -> Iterable[tuple[str, Any]]:
     """What an object holds, each with its step in a path."""
     if isinstance(item, dict | list | tuple | deque):
         entries = item.items() if isinstance(item, dict) else enumerate(item)
-        return [(f"[{key!r}]", it) for key, it in entries] if len(item) <= LONGEST else []
+        own = [(f".{name}", it) for name, it in _own_attributes(item).items()]
+        return own + ([(f"[{key!r}]", it) for key, it in entries] if len(item) <= LONGEST else [])
     if isinstance(item, set | frozenset) and len(item) <= LONGEST:
         return [("", str(sorted(repr(it) for it in item if isinstance(it, Number | str))))]
     places = list(places_beyond(item) if isinstance(item, FunctionType | type) else places_of(item))
@@ -173,6 +175,12 @@ def _parts(item: Any) -> Iterable[tuple[str, Any]]:
     if any(type(place.read()) is Items for place in places):  # it has a `__dict__` of its own
         parts |= getattr(item, "__dict__", {})
     return [(f".{name}", part) for name, part in parts.items() if name not in MODULE_TABLES]
+
+
+def _own_attributes(container: Any) -> dict[str, Any]:
+    """Those of a subclass. One that reads its entries as attributes may be its own `__dict__`."""
+    attributes = vars(container) if type(container).__dictoffset__ else {}
+    return {} if attributes is container else attributes
 
 
 def _described(value: Any) -> Any:
@@ -204,7 +212,7 @@ def _is_array(value: Any) -> bool:
 def _from_array(array: Any) -> Tensor | str:
     try:
         return torch.tensor(array.copy())
-    except (AttributeError, TypeError, ValueError):  # such as an array of text, or an image
+    except Exception:  # such as an array of text, or an image
         return repr(array)
 
 

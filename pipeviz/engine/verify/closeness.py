@@ -12,6 +12,9 @@ from torch.backends import mha
 from pipeviz.engine.fidelity.rows.joins import usual_size
 from pipeviz.engine.verify.report import Difference
 
+Floor = float | Tensor  # the least size that an error is judged beside: for all rows, or for each
+_LEEWAY = 30  # for a small gradient, whose parts may have cancelled in part
+
 
 class Closeness:
     """Values agree if they share about 60 % of the digits of the coarsest dtype in the run."""
@@ -27,7 +30,7 @@ class Closeness:
         return self.tolerance > 0.01
 
     def compare(
-        self, kind: str, name: str, piped: Tensor | None, plain: Tensor | None, floor: float = 0
+        self, kind: str, name: str, piped: Tensor | None, plain: Tensor | None, floor: Floor = 0
     ) -> Difference:
         """One row of the report. Errors are judged against the plain value's size, or `floor`."""
         if piped is None or plain is None:
@@ -39,7 +42,8 @@ class Closeness:
         if torch.equal(first, second):
             return Difference(kind, name, 0.0, scale, True)
         gaps = _gaps(first, second)
-        sizes = second.abs().nan_to_num(0, 0).clamp(min=max(scale, floor))
+        least: Any = floor if isinstance(floor, Tensor) else max(scale, floor)
+        sizes = second.abs().nan_to_num(0, 0).clamp(min=least)
         allowed = self._tolerance(kind, plain) * sizes
         start = self.starts.get((kind, name))
         if (
@@ -53,6 +57,22 @@ class Closeness:
             allowed = allowed.minimum(moved + 16 * torch.finfo(plain.dtype).eps * sizes)
         agree = bool((gaps <= allowed).all())
         return Difference(kind, name, gaps.max().item(), scale, agree)
+
+    def floor(self, gradient: Tensor | None, again: Tensor | None, otherwise: float) -> Floor:
+        """A gradient that should be zero is all rounding, and is judged beside `otherwise`.
+
+        A small real one is not, as Adam makes it as large as any. It is real if other rounding
+        gives it `again`. The same holds for each row of a matrix, such as a rare token's.
+        """
+        whole = self.compare("", "", again, gradient)
+        if gradient is None or again is None or not (whole.ok and whole.scale):
+            return otherwise
+        least = max(whole.scale, min(otherwise, _LEEWAY * whole.scale))
+        if gradient.dim() < 2 or self.is_coarse:
+            return least
+        first, second, within = _numbers(gradient), _numbers(again), [*range(1, gradient.dim())]
+        sizes, gaps = (it.amax(within, keepdim=True) for it in (first.abs(), _gaps(first, second)))
+        return (_LEEWAY * sizes).clamp(max=least).where(gaps < self.tolerance * sizes, least)
 
     def _tolerance(self, kind: str, value: Tensor) -> float:
         if not (value.is_floating_point() or value.is_complex()):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pipeviz.engine.gpipe import GPipe
 from pipeviz.engine.partition.sequential import change_to_origin
 from pipeviz.engine.verify.blame import Blame, blame
-from pipeviz.engine.verify.closeness import Closeness, largest, without_tf32
+from pipeviz.engine.verify.closeness import Closeness, Floor, largest, without_tf32
 from pipeviz.engine.verify.notes import is_finite, notes
 from pipeviz.engine.verify.report import Difference, Outcome, Verification
 from pipeviz.engine.verify.sandbox import sandboxed
@@ -27,7 +27,7 @@ _PADDED = (
 )
 _IS_A_SUM = "loss_fn is a sum over the rows, so step is right only with reduction='sum'."
 
-Floors = dict[tuple[str, str], float]
+Floors = dict[tuple[str, str], Floor]
 
 
 def verify(
@@ -177,24 +177,20 @@ def _with_late_starts(starts: Values, first: Values) -> Values:
 
 
 def _floors(training: Training, expected: list[Values], closeness: Closeness) -> list[Floors]:
-    """For each iteration, the size beside which the error of the loss or a gradient is judged.
-
-    A gradient that should be zero is all rounding, so it is judged beside the largest. A small real
-    one is not, as Adam makes it as large as any. It is real if other rounding gives it again.
-    """
-    gradients = [{key: it for key, it in each.items() if key[0] == "gradient"} for each in expected]
-    top = max((largest(it) for each in gradients for it in each.values()), default=0)
-    floors = [dict.fromkeys(each, top / 10) for each in gradients]
-    again, noise = training.iterations(training.rounding_otherwise), 0.0
+    """For each iteration, the size beside which the error of the loss or a gradient is judged."""
+    gradients = [[key for key in each if key[0] == "gradient"] for each in expected]
+    sizes = (largest(it[key]) for it, keys in zip(expected, gradients, strict=True) for key in keys)
+    top, noise = max(sizes, default=0) / 10, 0.0
+    floors: list[Floors] = [dict.fromkeys(keys, top) for keys in gradients]
+    iterations = training.iterations(training.rounding_otherwise)
     with suppress(Exception):
-        for floor, plain, other in zip(filter(None, floors), expected, again, strict=False):
-            for key in (*floor, LOSS):
-                found = None if (scaled := other.get(key)) is None else scaled / OTHER_SCALE
-                row = closeness.compare(*key, found, plain[key])
+        for floor, plain, other in zip(filter(None, floors), expected, iterations, strict=False):
+            for key in (LOSS, *floor):
+                again = None if (scaled := other.get(key)) is None else scaled / OTHER_SCALE
                 if key == LOSS:
-                    noise = max(noise, row.error)
-                elif row.ok and row.scale:
-                    floor[key] = min(floor[key], 30 * row.scale)
+                    noise = max(noise, closeness.compare(*key, again, plain[key]).error)
+                else:
+                    floor[key] = closeness.floor(plain[key], again, top)
     # A loss can cancel to nothing too, as PPO's does, or a student's that starts as its teacher.
     of_loss = min(30 * noise / closeness.tolerance, 1) if closeness.tolerance else 0
     return [floor | {LOSS: of_loss} for floor in floors]

@@ -135,7 +135,7 @@ def places_of(item: Any) -> list[Place]:
     """All that can change in one object."""
     if isinstance(item, torch.jit.ScriptModule):  # its state is in C++
         children = Items(item.children())
-        attributes = [attribute(item, name) for name in torch_internals.script_attributes(item)]
+        attributes = [_in_script(item, name) for name in torch_internals.script_attributes(item)]
         return [*attributes, Place(lambda: children, lambda _: None, Items.are)]
     kind: Any = type(item)
     places = _hidden_state(item)
@@ -159,6 +159,12 @@ def attribute(owner: Any, name: str) -> Place:
         delattr(owner, name) if value is ABSENT else setattr(owner, name, value)
 
     return Place(lambda: getattr(owner, name, ABSENT), write, name=name)
+
+
+def _in_script(module: nn.Module, name: str) -> Place:
+    """Each reading of a number there makes a new object."""
+    place = attribute(module, name)
+    return place._replace(same=operator.eq) if isinstance(place.read(), int | float) else place
 
 
 @lru_cache(maxsize=256)

@@ -161,4 +161,5 @@ def _rows_differ(many: Tensor, few: Tensor, rows: slice, count: int) -> bool:
 
 def _is_close(first: Tensor, second: Tensor, scale: float, share: float) -> bool:
     slack = max(share, 16 * torch.finfo(first.dtype).eps) * scale + 1e-6
-    return torch.allclose(first, second.to(first), rtol=0, atol=slack, equal_nan=True)
+    first, second = torch.broadcast_tensors(first, second.to(first))  # torch 2.11 would not
+    return torch.allclose(first, second, rtol=0, atol=slack, equal_nan=True)
