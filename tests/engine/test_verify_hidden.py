@@ -311,3 +311,12 @@ def test_small_rows_of_a_large_gradient():
 
     report = pv.verify(pipeline(model), torch.arange(8), torch.randn(8, 4), loss_fn)
     assert wrong(report) == [("gradient", "0.weight")]
+
+
+@pytest.mark.parametrize("seed", [0, 1, 42])
+def test_a_power_iteration_that_has_converged(seed):
+    torch.manual_seed(seed)
+    layer = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
+    for _ in range(500):
+        layer(torch.ones(4))
+    assert "once per micro-batch" in around(layer, dtype=torch.float32).reason

@@ -24,6 +24,7 @@ from pipeviz.schedules.schedule import Schedule
 LOSS = "output", "loss"
 OTHER_SCALE = 0.7390851  # any number that is far from a simple fraction
 _UPDATES = 0.01, 0.25  # of a weight's size, before the second iteration and before the third
+_SEED = 2654435769  # nobody's: with the model's own, an update would only scale its first weight
 
 Values = dict[tuple[str, str], Tensor | None]  # by kind and name
 # Runs forward and backward on an input and a target. Gives the outputs, by name.
@@ -171,7 +172,7 @@ class Training:
         with torch.no_grad():
             for weight in {*module.parameters(), *others}:
                 if weight.requires_grad and weight.layout == torch.strided:
-                    noise = torch.rand(weight.shape, generator=torch.Generator().manual_seed(0))
+                    noise = torch.rand(weight.shape, generator=torch.Generator().manual_seed(_SEED))
                     # A power of two, which no difference in rounding between the ways will change.
                     size = 2.0 ** math.frexp(weight.abs().mean().item())[1]
                     weight += (noise.to(weight.device) - 0.5) * size * share
