@@ -17,6 +17,7 @@ from pipeviz.trace.memory import byte_curves
 from pipeviz.trace.run import Holding, HoldingKind, Moment
 from pipeviz.trace.simulation import simulate
 from pipeviz.trace.trace import Trace
+from pipeviz.trace.wording import format_work
 
 # The bytes of state for a weight. torch's own optimizers keep theirs in the weight's dtype.
 OPTIMIZERS: dict[str, Callable[[Memory], int]] = {
@@ -159,7 +160,7 @@ class Job:
             backward_weight=[stage.backward_weight / flops for stage in cut],
             transfer=max(stage.outputs.total() for stage in cut) / self.hardware.bandwidth,
             unit="seconds",
-            basis=f"An estimate, from counted work at {flops / 1e12:.3g} TFLOP/s.",
+            basis=f"An estimate, from counted work at {format_work(flops)}/s.",
         )
 
 
