@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from pipeviz.engine import stream as streams
 from pipeviz.engine.fidelity.gradients.accumulation import Totals, skipping_hooks
+from pipeviz.engine.fidelity.loss.model_in_loss import ModelInLoss
 from pipeviz.engine.fidelity.loss.split_loss import SplitLoss
 from pipeviz.engine.fidelity.rows.rehearsal import rehearse_within_step
 from pipeviz.engine.graph.backward import Backward, Seeded
@@ -85,6 +87,7 @@ class _Step:
         self.in_flight: dict[tuple[int, int], InFlight] = defaultdict(InFlight)
         self.losses: dict[int, Tensor] = {}
         self.rehearse = partial(rehearse_within_step, call, list(microbatches))
+        self.model_in_loss = ModelInLoss(loss.modules(), list(call.partition.stages), call.guards)
         # The input and the target may have graphs of their own, which are run once, at the end.
         self.from_caller: list[Link] = []
         for i, target in enumerate(loss.targets):
@@ -109,13 +112,12 @@ class _Step:
         task = ForwardTask(self.call, j, i, self.microbatches[i])
         self.microbatches[i] = task.data.emptied()
 
-        share = partial(self.loss.share, i, rehearse=self.rehearse)
         with task.as_current():
             task.copy_inputs(portals)
             task.wait_for_inputs()
             for link in held.incoming:
                 link.drop_data()  # Copy has it now
-            task.compute(share if j == self.last_stage else None)
+            task.compute(partial(self._loss, i) if j == self.last_stage else None)
             task.wait_for_outputs()
             outputs = task.send(portals)
 
@@ -128,6 +130,10 @@ class _Step:
             with streams.use_stream(self.call.copy_stream(j, i)):  # where the gradient will arrive
                 self.microbatches[i] = self._cut(outputs, j + 1, i, held.outgoing)
             self._cut_portals(j, i)
+
+    def _loss(self, i: int, output: Any) -> Tensor:
+        with self.model_in_loss.guarding():
+            return self.loss.share(i, output, self.rehearse)
 
     def _backward(self, action: Action) -> None:
         j, kind, i = action

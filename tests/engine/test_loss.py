@@ -2,7 +2,10 @@
 
 import copy
 import pickle
+import threading
+import time
 from functools import partial
+from itertools import count
 
 import pytest
 import torch
@@ -320,3 +323,52 @@ def test_a_factor_that_is_not_the_count_keeps_the_batchs_mean(scaled):
     plain = copy.deepcopy(model)
     assert_same(pipeline(model).step(x, y, loss_fn), train(plain, x, y, None, loss_fn))
     assert_same(gradients(model), gradients(plain))
+
+
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.is_on = linear(), True
+
+    def forward(self, x):
+        time.sleep(0.002)  # time for a loss to switch it off
+        return x + self.linear(x) if self.is_on else x
+
+
+@each_mode
+@pytest.mark.parametrize("schedule", ["gpipe", "1f1b", "zb_h1"])
+def test_a_loss_that_runs_the_model_with_its_adapters_off(mode, schedule):
+    model, x, y = nn.Sequential(*(Adapted() for _ in range(4))), rows(), rows()
+
+    def switch(is_on):
+        for layer in model:
+            layer.is_on = is_on
+
+    def loss_fn(output, target):
+        switch(False)
+        reference = model(target[0])
+        switch(True)
+        return (output - target[1]).square().mean() + (output - reference).square().mean()
+
+    expected = torch.autograd.grad(loss_fn(model(x), (x, y)), list(model.parameters()))
+    pipeline(model, checkpoint=mode).step(x, (x, y), loss_fn, schedule)
+    assert_same(tuple(gradients(model).values()), expected)
+    assert not any(layer._forward_pre_hooks for layer in model.modules())
+
+
+def test_a_loss_that_only_reads_the_model_runs_beside_the_other_stages():
+    forwards, losses, meeting = count(), count(), threading.Barrier(2, timeout=30)
+
+    def first_layer(x):
+        if next(forwards) == 3:  # under 1F1B, it begins after the second loss...
+            meeting.wait()
+        return x
+
+    def loss_fn(output, target):
+        if next(losses) == 2:  # ...and beside the third
+            meeting.wait()
+        return (output - target).square().mean() + model[1].weight.square().sum()
+
+    model = nn.Sequential(Fn(first_layer), linear(), linear())
+    pipeline(model, [2, 1], checkpoint="never").step(rows(), rows(), loss_fn)
+    assert (next(forwards), next(losses)) == (4, 4)

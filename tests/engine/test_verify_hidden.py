@@ -320,3 +320,47 @@ def test_a_power_iteration_that_has_converged(seed):
     for _ in range(500):
         layer(torch.ones(4))
     assert "once per micro-batch" in around(layer, dtype=torch.float32).reason
+
+
+@pytest.mark.parametrize(("spread", "share"), [(0.02, 0.01), (0.001, 0.1), (1e-6, 0.01)])
+def test_a_whole_batch_penalty_that_a_small_head_keeps_faint(spread, share):
+    model = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 4, bias=False))
+    nn.init.normal_(model[2].weight, std=spread)
+
+    def loss_fn(output, target):
+        balance = output.softmax(1).mean(0)
+        return nn.functional.cross_entropy(output, target) + share * (balance * balance.log()).sum()
+
+    report = pv.verify(pipeline(model), torch.randn(32, 16), torch.arange(32) % 4, loss_fn)
+    assert [way.verdict for way in report.ways] == ["matches", "differs", "differs"]
+
+
+def test_a_warm_up_that_counts_rows_is_named():
+    def forward(it, x):
+        it.seen += len(x)
+        return x if it.seen < 10**6 else x / it.seen
+
+    report = around(With(forward, seen=0))
+    assert report.ok and "Training moves `1.seen`" in report.notes[0]
+
+
+def test_an_output_that_lacks_entries_in_eval_mode():
+    def forward(it, x):
+        return x if it.training else x[:, : 1 + len(x) // 4].argsort(1).tolist()
+
+    report = pv.verify(
+        pipeline(nn.Sequential(linear(), With(forward))), rows(), rows(), nn.MSELoss()
+    )
+    assert not report
+    assert any(row.kind == "in eval" and row.error == float("inf") for row in report.rows)
+
+
+def test_a_run_that_differs_and_then_raises_is_reported():
+    def raise_in_the_rerun(*_):
+        raise RuntimeError("out of luck")
+
+    layer = Fn(lambda x: x - x.mean(0))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("pipeviz.engine.verify.calls.Calls.watching", raise_in_the_rerun)
+        report = around(layer)
+    assert not report and "out of luck" in report.reason

@@ -56,6 +56,10 @@ _BY_KIND = {  # where all the rows that differ are of one kind
     "micro-batch, or runs code that mixes the rows: `{}` differs.",
     "batch": "The plain model fills in `{}`, but the pipeline fills in a copy. Return the value.",
 }
+_ERRATIC = (
+    "A second run raised ({}), so the result depends on timing, or on state that verify cannot put "
+    "back. Try parallel=False."
+)
 _ONLY_ATTRIBUTES = " The results agree so far, so this does no harm if it only feeds a log."
 _STATE = "buffer", "weight", "attribute"
 
@@ -76,7 +80,10 @@ def blame(
     closeness: Closeness,
 ) -> Blame:
     """Explain the `wrong` rows of one iteration of one way, or else the stray weights."""
-    evidence = _Evidence(training, way, iteration, closeness)
+    try:
+        evidence = _Evidence(training, way, iteration, closeness)
+    except Exception as error:
+        return Blame(None, _ERRATIC.format(f"{type(error).__name__}: {error}".splitlines()[0]))
     if not wrong:
         return evidence.stray(strays[0].name)
     if lost := [row.name for row in wrong if row.name in evidence.lost_weights]:

@@ -87,7 +87,7 @@ def verify(
             rows.append(Difference("model", "Sequential", float("inf"), 0.0, False))
             layer, reason = None, change
         sandbox.marks.undo()  # the notes are about the model as it was given
-        unchecked = (*notes(training, expected, closeness), *untried)
+        unchecked = (*notes(training, expected, closeness, rows), *untried)
     ways = tuple(trial.outcome() for trial in trials)
     return Verification((*rows, *_logs(trials)), layer, reason, ways, unchecked)
 
@@ -119,8 +119,7 @@ class _Trial:
             except Exception as error:
                 self.error = error
                 return
-            has_output = self.way == training.lockstep
-            rows = _compare(piped, plain, floors[iteration], closeness, has_output=has_output)
+            rows = _compare(piped, plain, floors[iteration], closeness, training.may_lack(self.way))
             self.logs += [row for row in rows if row.kind == "log"]
             rows = [row for row in rows if row.kind != "log"]
             if not self.rows or not all(row.ok for row in rows):
@@ -197,10 +196,8 @@ def _floors(training: Training, expected: list[Values], closeness: Closeness) ->
 
 
 def _compare(
-    piped: Values, plain: Values, floors: Floors, closeness: Closeness, *, has_output: bool
+    piped: Values, plain: Values, floors: Floors, closeness: Closeness, may_lack: list[str]
 ) -> list[Difference]:
-    # `step` gives no output, and a pipe gives no key-value cache in eval mode.
-    may_lack = ["in eval"] if has_output else ["in eval", "output"]
     rows = [
         closeness.compare(*key, piped.get(key), plain.get(key), floors.get(key, 0))
         for key in plain | piped

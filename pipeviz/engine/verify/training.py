@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from pipeviz.engine.fidelity.state.undoing import random_streams
+from pipeviz.engine.partition.watching.arguments import hugging_face_config
 from pipeviz.engine.verify.attributes import Attributes
 from pipeviz.engine.verify.batches import Round, by_path
 from pipeviz.engine.verify.closeness import without_fast_path
@@ -23,7 +24,6 @@ from pipeviz.schedules.schedule import Schedule
 
 LOSS = "output", "loss"
 OTHER_SCALE = 0.7390851  # any number that is far from a simple fraction
-_UPDATES = 0.01, 0.25  # of a weight's size, before the second iteration and before the third
 _SEED = 2654435769  # nobody's: with the model's own, an update would only scale its first weight
 
 Values = dict[tuple[str, str], Tensor | None]  # by kind and name
@@ -95,13 +95,18 @@ class Training:
         self.sandbox.backward(loss)
         return {"loss": loss.detach().reshape(())}
 
+    def may_lack(self, way: Way) -> list[str]:
+        """The kinds of value that a way need not give in full: no key-value cache is filled."""
+        has_cache = any(map(hugging_face_config, self.sandbox.model.modules()))
+        return ["in eval"] * has_cache + ["output"] * (way != self.lockstep)
+
     def name_of(self, weight: Tensor) -> str:
         """The plain model's name for a weight, or else its variable's."""
         return self._names.get(id(weight), "")
 
     def _iteration(self, way: Way, module: nn.Module, at: int) -> Values:
         if at:  # the second iteration adds to the gradients, and the third starts anew
-            self._update(module, _UPDATES[at - 1], keeps_gradients=at == 1)
+            self._update(module, is_large=at > 1)
         batches = self.sandbox.batches
         x, target, inputs = batches.make(self.rounds[at])
         values = _values("output", way(x, target))
@@ -166,18 +171,31 @@ class Training:
     def _by_name(self, named: Iterator[tuple[str, Tensor]]) -> dict[str, Tensor]:
         return {self._names.get(id(tensor), name): tensor for name, tensor in named}
 
-    def _update(self, module: nn.Module, share: float, *, keeps_gradients: bool) -> None:
-        """Move every weight, so that a stale copy shows, and so does what a zero hides."""
+    def _update(self, module: nn.Module, *, is_large: bool) -> None:
+        """Move every weight, so that a stale copy shows, and so does what a faint one hides."""
         others = (each for each in self.others.values() if each.grad is not None)
         with torch.no_grad():
             for weight in {*module.parameters(), *others}:
                 if weight.requires_grad and weight.layout == torch.strided:
-                    noise = torch.rand(weight.shape, generator=torch.Generator().manual_seed(_SEED))
-                    # A power of two, which no difference in rounding between the ways will change.
-                    size = 2.0 ** math.frexp(weight.abs().mean().item())[1]
-                    weight += (noise.to(weight.device) - 0.5) * size * share
-                weight.grad = weight.grad if keeps_gradients else None
+                    _move(weight, is_large=is_large)
+                weight.grad = None if is_large else weight.grad
         torch.clear_autocast_cache()
+
+
+def _move(weight: Tensor, *, is_large: bool) -> None:
+    """A large move also brings a small weight up to the usual size, as training may."""
+    noise = torch.rand(weight.shape, generator=torch.Generator().manual_seed(_SEED)) - 0.5
+    size = _power_of_two(weight.abs().mean().item())
+    weight += noise.to(weight.device) * size * (0.25 if is_large else 0.01)
+    inputs = max(1, math.prod(weight.shape[1:]))
+    usual = _power_of_two(0.5 / math.sqrt(inputs) if weight.dim() > 1 else 0.1)  # as torch starts
+    if is_large and size < usual / 2:
+        weight *= usual / size
+
+
+def _power_of_two(size: float) -> float:
+    """The next one up, which no difference in rounding between the ways will change."""
+    return 2.0 ** math.frexp(size)[1]
 
 
 def _named_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:

@@ -123,8 +123,14 @@ class SplitLoss:
 
     def weights(self) -> Iterator[Tensor]:
         """The tensors that `loss_fn` holds or names, and that a backward could reach."""
-        found = Contents([self._loss_fn], extension=places_beyond).objects
-        yield from (each for each in found if isinstance(each, Tensor) and each.is_leaf)
+        yield from (each for each in self._reached() if isinstance(each, Tensor) and each.is_leaf)
+
+    def modules(self) -> list[nn.Module]:
+        """The modules that `loss_fn` holds or names."""
+        return [each for each in self._reached() if issubclass(type(each), nn.Module)]
+
+    def _reached(self) -> list[Any]:
+        return Contents([self._loss_fn], extension=places_beyond).objects
 
     def _warn_of_own_padding(self, output: Any, rows: int) -> None:
         for at, tensor in enumerate(tensors_in(output)):
