@@ -1,11 +1,12 @@
 """Cuts a mini-batch into micro-batches."""
 
 import copy
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from pipeviz.engine.fidelity.rows.layout import Rows, sequences_in
@@ -99,7 +100,7 @@ class Batch:
     def scatter(self, sizes: list[int]) -> list[MicroBatch]:
         """The micro-batches, with so many rows each."""
         pieces = [
-            tensor.split(sizes, self.dims[index])
+            _split(tensor, sizes, self.dims[index])
             if index in self.dims and len(sizes) > 1
             else [tensor] * len(sizes)
             for index, tensor in enumerate(self.tensors)
@@ -125,3 +126,18 @@ class Batch:
         tensors, template = flatten(fill(template, data.tensors), came_in=template)
         whole, passed = data.find(data.whole, tensors), data.find(data.passed, tensors)
         return MicroBatch(template, tensors, whole, {}, passed)
+
+
+def _split(tensor: Tensor, sizes: list[int], dim: int) -> Sequence[Tensor]:
+    if tensor.is_sparse:
+        rows = torch.arange(sum(sizes), device=tensor.device).split(sizes)
+        return [tensor.index_select(dim, each) for each in rows]
+    try:
+        return tensor.split(sizes, dim)
+    except (RuntimeError, ValueError) as error:
+        if tensor.layout == torch.strided:
+            raise
+        raise TypeError(
+            f"torch cannot cut a {tensor.layout} tensor into micro-batches. Pass it dense, "
+            "padded, or with to_sparse_coo(). If it has no rows, wrap it in pipeviz.NoChunk."
+        ) from error

@@ -13,6 +13,7 @@ from tests.engine.helpers import (
     Fn,
     assert_same,
     assert_trains_like_plain,
+    each_mode,
     each_way,
     gradients,
     linear,
@@ -340,3 +341,18 @@ def test_task_weights_stay_whole_in_a_last_batch_of_their_length(weights):
     for x in (rows(8), rows(2)):
         target = {"rows": x, "weights": weights}
         assert_same(pipe.step(x, target, loss_fn), loss_fn(model(x), target).detach())
+
+
+@each_mode
+@each_way
+def test_a_sparse_input_is_cut_into_rows(mode, way):
+    model = nn.Sequential(linear(), linear())
+    assert_trains_like_plain(model, way=way, x=rows().relu().to_sparse(), checkpoint=mode)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_layout_that_torch_cannot_cut_is_named():
+    jagged = torch.nested.nested_tensor([rows()[:n] for n in range(1, 9)], layout=torch.jagged)
+    for x in (rows().to_sparse_csr(), jagged):
+        with pytest.raises(TypeError, match=f"cannot cut a {x.layout} tensor"):
+            pipeline(nn.Sequential(linear()))(x)

@@ -7,6 +7,7 @@ import io
 import logging
 import random
 import threading
+import time
 import weakref
 from collections import deque
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils import parametrize
 from torch.quasirandom import SobolEngine
 
@@ -364,3 +366,33 @@ def test_a_run_that_differs_and_then_raises_is_reported():
         patch.setattr("pipeviz.engine.verify.calls.Calls.watching", raise_in_the_rerun)
         report = around(layer)
     assert not report and "out of luck" in report.reason
+
+
+def test_a_layer_that_chooses_its_attention_kernel():
+    def attend(x):
+        with sdpa_kernel(SDPBackend.MATH):
+            time.sleep(0.002)  # the other stages enter their blocks meanwhile
+            return x.tanh()
+
+    pipe = pipeline(nn.Sequential(linear(), Fn(attend), Fn(attend), Fn(attend)))
+    for _ in range(5):
+        pipe.step(rows(), rows(), nn.MSELoss())
+        assert torch.backends.cuda.flash_sdp_enabled()
+    assert "`sdpa_kernel`" in pv.verify(pipe, rows(), rows(), nn.MSELoss()).notes[0]
+
+
+def test_a_switch_of_torchs_that_a_layer_sets_is_taken_back():
+    def forward(x):
+        torch.backends.cudnn.benchmark = True
+        return x
+
+    assert around(Fn(forward)) and not torch.backends.cudnn.benchmark
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_compressed_sparse_weight_is_put_back():
+    weight = nn.Parameter(torch.randn(4, 4).relu().to_sparse_csr())
+    before = weight.detach().to_dense()
+    layer = With(lambda it, x: torch.sparse.mm(it.weight, x.T).T, weight=weight)
+    pv.verify(pipeline(nn.Sequential(layer)), rows().float(), rows().float(), nn.MSELoss())
+    assert torch.equal(layer.weight.detach().to_dense(), before)

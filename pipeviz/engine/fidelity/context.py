@@ -3,22 +3,14 @@
 import contextvars
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack
-from itertools import compress
 from typing import Any, TypeVar
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from pipeviz.engine import torch_internals
+from pipeviz.engine.fidelity.state import switches
 
 T = TypeVar("T")
-
-_KERNELS = {
-    SDPBackend.MATH: torch.backends.cuda.math_sdp_enabled,
-    SDPBackend.FLASH_ATTENTION: torch.backends.cuda.flash_sdp_enabled,
-    SDPBackend.EFFICIENT_ATTENTION: torch.backends.cuda.mem_efficient_sdp_enabled,
-    SDPBackend.CUDNN_ATTENTION: torch.backends.cuda.cudnn_sdp_enabled,
-}
 
 
 class CallerContext:
@@ -35,7 +27,7 @@ class CallerContext:
             for kind in {"cpu", *(device.type for device in devices)}
             if torch.amp.is_autocast_available(kind)
         }
-        self._attention_kernels = _attention_kernels()
+        self._attention_kernels = switches.reading(switches.ATTENTION_KERNELS)
         # The rest is objects that were never meant for several threads. They are honoured by
         # staying on the calling thread.
         self.can_leave_thread = not (
@@ -62,8 +54,8 @@ class CallerContext:
                 stack.enter_context(torch_internals.only_function_modes(self._function_modes))
             if self._heeds_subclasses and not torch_internals.heeds_subclasses():
                 stack.enter_context(torch_internals.heeding_subclasses())
-            if _attention_kernels() != self._attention_kernels:
-                stack.enter_context(sdpa_kernel(list(compress(_KERNELS, self._attention_kernels))))
+            if not switches.stand_at(self._attention_kernels):
+                stack.enter_context(switches.set_to(self._attention_kernels))
             return self._variables.copy().run(function)
 
     def for_backward(self) -> AbstractContextManager[Any]:
@@ -73,7 +65,3 @@ class CallerContext:
             if enabled:
                 stack.enter_context(torch.autocast(kind, enabled=False))
         return stack
-
-
-def _attention_kernels() -> list[bool]:
-    return [is_enabled() for is_enabled in _KERNELS.values()]

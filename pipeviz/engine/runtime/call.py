@@ -12,6 +12,7 @@ from pipeviz.engine import stream as streams
 from pipeviz.engine import torch_internals
 from pipeviz.engine.fidelity.context import CallerContext
 from pipeviz.engine.fidelity.guards import Guards
+from pipeviz.engine.fidelity.state import switches
 from pipeviz.engine.partition.partition import Partition
 from pipeviz.engine.runtime.observer import current_observer
 from pipeviz.engine.runtime.ranks import merged_rows, place_ranks
@@ -118,6 +119,8 @@ def calling(
         observing = current_observer.get().pipeline(partition, settings, microbatches, schedule)
         stack.enter_context(assigned(current_observer, stack.enter_context(observing)))
         call = Call(partition, settings, microbatches, schedule)
+        if call.is_parallel:
+            stack.callback(switches.put, switches.reading(switches.ATTENTION_KERNELS))
         if call.guards.statistics:
             stack.enter_context(call.guards.statistics.deferring())
         if schedule and call.has_streams:

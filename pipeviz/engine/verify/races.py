@@ -11,6 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from pipeviz.engine.fidelity.state.contents import Contents, Items, Place
+from pipeviz.engine.fidelity.state.switches import SWITCHES
 from pipeviz.engine.fidelity.state.variables import variables_of
 from pipeviz.engine.partition.watching.operators import uncompiled
 from pipeviz.engine.verify.sandbox import Sandbox
@@ -26,8 +27,9 @@ def races(sandbox: Sandbox, names: dict[int, str]) -> list[str]:
     by_stage = [_reached(stage, pipe, names) for stage in pipe.partitions] if pipe.parallel else []
     holders = Counter(key for each in by_stage for key in each)
     shared = {key: it for each in by_stage for key, it in each.items() if holders[key] > 1}
-    if not shared:
+    if len(by_stage) < 2:
         return []
+    shared |= {switch: (switch.name, switch, switch.read()) for switch in SWITCHES}
     x, watch = sandbox.batches.make()[0], _AtEachOperator(shared)
     with suppress(Exception), watch, uncompiled():  # it may be unable to run again
         sandbox.plain(x)

@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from pipeviz.engine import torch_internals
 from pipeviz.engine.fidelity.loss.split_loss import LossFunction
+from pipeviz.engine.fidelity.state import switches
 from pipeviz.engine.fidelity.state.snapshot import refuse_lazy
 from pipeviz.engine.gpipe import GPipe
 from pipeviz.engine.graph.walk import leaf_of, walk
@@ -49,6 +50,7 @@ def sandboxed(
         torch.enable_grad(),
         assigned(current_observer, NOBODY),
         use_store({}),
+        switches.set_to(switches.reading(switches.SWITCHES)),
         marks,
     ):
         try:

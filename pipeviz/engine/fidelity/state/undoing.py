@@ -23,6 +23,8 @@ from pipeviz.engine.fidelity.state.writes import memory_of, written_by
 from pipeviz.engine.nested import tensors_in
 from pipeviz.engine.torch_internals import gradient_hooks, hook_tables, set_version, unseen, version
 
+_COMPRESSED = torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc
+
 
 class Marks:
     """The state of all that `roots` can reach, and of any tensor that is noted later.
@@ -181,6 +183,8 @@ class _SavedTensor:
         if memory.layout != torch.strided or memory.is_nested or memory.is_meta or is_wrapper:
             if values is not None and version(tensor) != self._version:  # these cannot be compared
                 tensor.data = values.clone()
+                if values.layout in _COMPRESSED:  # whose elements that does not replace
+                    memory.resize_as_sparse_(values).copy_(values)
             return
         if _address(tensor) != _address(memory):
             tensor.data = memory
