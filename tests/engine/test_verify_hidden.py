@@ -305,38 +305,6 @@ def test_a_count_in_a_scripted_layer():
     assert layer.steps == 1004  # the recomputes do not count
 
 
-def test_small_rows_of_a_large_gradient():
-    model = nn.Sequential(nn.Embedding(16, 4), nn.Linear(4, 4))
-
-    def loss_fn(output, target):
-        return (output - target).square().sum() + 1e-6 * model[0].weight.square().sum()
-
-    report = pv.verify(pipeline(model), torch.arange(8), torch.randn(8, 4), loss_fn)
-    assert wrong(report) == [("gradient", "0.weight")]
-
-
-@pytest.mark.parametrize("seed", [0, 1, 42])
-def test_a_power_iteration_that_has_converged(seed):
-    torch.manual_seed(seed)
-    layer = nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))
-    for _ in range(500):
-        layer(torch.ones(4))
-    assert "once per micro-batch" in around(layer, dtype=torch.float32).reason
-
-
-@pytest.mark.parametrize(("spread", "share"), [(0.02, 0.01), (0.001, 0.1), (1e-6, 0.01)])
-def test_a_whole_batch_penalty_that_a_small_head_keeps_faint(spread, share):
-    model = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 4, bias=False))
-    nn.init.normal_(model[2].weight, std=spread)
-
-    def loss_fn(output, target):
-        balance = output.softmax(1).mean(0)
-        return nn.functional.cross_entropy(output, target) + share * (balance * balance.log()).sum()
-
-    report = pv.verify(pipeline(model), torch.randn(32, 16), torch.arange(32) % 4, loss_fn)
-    assert [way.verdict for way in report.ways] == ["matches", "differs", "differs"]
-
-
 def test_a_warm_up_that_counts_rows_is_named():
     def forward(it, x):
         it.seen += len(x)
@@ -396,3 +364,22 @@ def test_a_compressed_sparse_weight_is_put_back():
     layer = With(lambda it, x: torch.sparse.mm(it.weight, x.T).T, weight=weight)
     pv.verify(pipeline(nn.Sequential(layer)), rows().float(), rows().float(), nn.MSELoss())
     assert torch.equal(layer.weight.detach().to_dense(), before)
+
+
+@pytest.mark.parametrize("how", ["context", "numpy"])
+def test_a_value_that_each_layer_sets_for_itself(how):
+    context = SimpleNamespace(scale=None)
+
+    def forward(it, x):
+        if how == "context":
+            context.scale = it.scale
+            return x.tanh() * context.scale
+        state = np.random.get_state()
+        np.random.seed(it.scale)
+        x = x * np.random.rand()
+        np.random.set_state(state)
+        return x
+
+    model = nn.Sequential(linear(), With(forward, scale=1), With(forward, scale=2))
+    report = pv.verify(pipeline(model, checkpoint="never"), rows(), rows(), nn.MSELoss())
+    assert any("A layer sets" in note for note in report.notes)

@@ -4,7 +4,7 @@ A model can be right on one batch by luck: its micro-batches are of one size, or
 """
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import suppress
 from functools import cached_property
 from itertools import combinations
@@ -36,10 +36,12 @@ GIVEN = Round()
 class Batches:
     """Makes a batch anew for each iteration, as a forward may change it."""
 
-    def __init__(self, pipe: GPipe, x: Any, target: Any, marks: Marks) -> None:
+    def __init__(self, pipe: GPipe, x: Any, target: Any, marks: Marks, named: Set[int]) -> None:
         self._pipe, self._given, self._marks = pipe, (x, target), marks
         self.rows = Batch.of_inputs(pipe._inputs(x)).rows
         self._parts = by_path("input", x) | by_path("target", target)
+        # A loss that names an input, to take a derivative by it, must be given that very one.
+        self.named = named & {id(it) for it in tensors_in(x) if it.is_leaf and it.requires_grad}
         self._has_data = {path: not _is_blank(part) for path, part in self._parts.items()}
 
     def was_blank(self, path: str) -> bool:
@@ -80,7 +82,9 @@ class Batches:
             if id(leaf) in stand_ins:
                 continue
             stand_ins[id(leaf)] = leaf
-            if isinstance(leaf, Tensor) and _is_copied(leaf):
+            if id(leaf) in self.named:
+                behind[path], leaf.grad = leaf, None
+            elif isinstance(leaf, Tensor) and _is_copied(leaf):
                 fresh = leaf.detach()
                 if leaf.requires_grad:
                     behind[path] = fresh.requires_grad_()

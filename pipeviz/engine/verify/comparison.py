@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -12,11 +11,12 @@ from torch import Tensor, nn
 from pipeviz.engine.gpipe import GPipe
 from pipeviz.engine.partition.sequential import change_to_origin
 from pipeviz.engine.verify.blame import Blame, blame
-from pipeviz.engine.verify.closeness import Closeness, Floor, largest, without_tf32
+from pipeviz.engine.verify.closeness import Closeness, largest, without_tf32
+from pipeviz.engine.verify.floors import Floors, floors_of, raise_for_kinks
 from pipeviz.engine.verify.notes import is_finite, notes
 from pipeviz.engine.verify.report import Difference, Outcome, Verification
 from pipeviz.engine.verify.sandbox import sandboxed
-from pipeviz.engine.verify.training import LOSS, OTHER_SCALE, Training, Values, Way
+from pipeviz.engine.verify.training import Training, Values, Way
 from pipeviz.schedules.schedule import Schedule, schedule_for
 
 _SCHEDULES = ("1f1b", "zb_h1")  # with B whole, and split into I and W
@@ -26,8 +26,10 @@ _PADDED = (
     "If that is always so, pass the value once, in a tensor of one row."
 )
 _IS_A_SUM = "loss_fn is a sum over the rows, so step is right only with reduction='sum'."
-
-Floors = dict[tuple[str, str], Floor]
+_KINKS = (
+    "Rounding alone makes some of the plain model's gradients jump, as at a ReLU's kink, and "
+    "differences of that size passed. For a sharper check, use float64."
+)
 
 
 def verify(
@@ -65,7 +67,7 @@ def verify(
         starts = _kept(training.state(sandbox.model))
         expected, untried = _expected(training)
         closeness.starts = _with_late_starts(starts, expected[0])
-        floors = _floors(training, expected, closeness)
+        floors = floors_of(training, expected, closeness)
         if reduction is None:
             reduction = sandbox.reduction(lambda: pipe)
             untried += [_IS_A_SUM] * (reduction == "sum")
@@ -76,6 +78,11 @@ def verify(
         ]
         for trial in trials:
             trial.run(training, expected, floors, closeness)
+        close = [it for it in trials if {row.kind for row in it.wrong} == {"gradient"}]
+        if close and raise_for_kinks(floors, training, expected, closeness):
+            for trial in close:
+                trial.run(training, expected, floors, closeness)
+            untried += [_KINKS] * any(not trial.wrong for trial in close)
         if trials[0].error and not trials[0].iteration:
             trials[0].error.add_note("\n".join(str(trial.outcome()) for trial in trials[1:]))
             raise trials[0].error
@@ -111,7 +118,7 @@ class _Trial:
     def run(
         self, training: Training, expected: list[Values], floors: list[Floors], closeness: Closeness
     ) -> None:
-        iterations = training.iterations(self.way)
+        iterations, self.rows, self.logs = training.iterations(self.way), [], []
         for iteration, plain in enumerate(expected):
             self.iteration, self.when = iteration, training.rounds[iteration].when
             try:
@@ -173,26 +180,6 @@ def _with_late_starts(starts: Values, first: Values) -> Values:
     state = {key: it for key, it in first.items() if key[0] in ("buffer", "attribute")}
     shapes = {key: it.shape for key, it in starts.items() if it is not None}
     return starts | {k: it for k, it in state.items() if it is None or it.shape != shapes.get(k)}
-
-
-def _floors(training: Training, expected: list[Values], closeness: Closeness) -> list[Floors]:
-    """For each iteration, the size beside which the error of the loss or a gradient is judged."""
-    gradients = [[key for key in each if key[0] == "gradient"] for each in expected]
-    sizes = (largest(it[key]) for it, keys in zip(expected, gradients, strict=True) for key in keys)
-    top, noise = max(sizes, default=0) / 10, 0.0
-    floors: list[Floors] = [dict.fromkeys(keys, top) for keys in gradients]
-    iterations = training.iterations(training.rounding_otherwise)
-    with suppress(Exception):
-        for floor, plain, other in zip(filter(None, floors), expected, iterations, strict=False):
-            for key in (LOSS, *floor):
-                again = None if (scaled := other.get(key)) is None else scaled / OTHER_SCALE
-                if key == LOSS:
-                    noise = max(noise, closeness.compare(*key, again, plain[key]).error)
-                else:
-                    floor[key] = closeness.floor(plain[key], again, top)
-    # A loss can cancel to nothing too, as PPO's does, or a student's that starts as its teacher.
-    of_loss = min(30 * noise / closeness.tolerance, 1) if closeness.tolerance else 0
-    return [floor | {LOSS: of_loss} for floor in floors]
 
 
 def _compare(

@@ -10,8 +10,9 @@ from typing import Any
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from pipeviz.engine.fidelity.state.contents import Contents, Items, Place
+from pipeviz.engine.fidelity.state.contents import Contents, Items, Place, places_of
 from pipeviz.engine.fidelity.state.switches import SWITCHES
+from pipeviz.engine.fidelity.state.undoing import python_generators
 from pipeviz.engine.fidelity.state.variables import variables_of
 from pipeviz.engine.partition.watching.operators import uncompiled
 from pipeviz.engine.verify.sandbox import Sandbox
@@ -22,14 +23,18 @@ Watched = dict[Any, tuple[str, Place, Any]]  # each with its name, and its value
 
 
 def races(sandbox: Sandbox, names: dict[int, str]) -> list[str]:
-    """The names of such values, from one plain forward."""
+    """The names of such values, from two plain forwards."""
     pipe = sandbox.pipe
-    by_stage = [_reached(stage, pipe, names) for stage in pipe.partitions] if pipe.parallel else []
+    if not pipe.parallel or len(pipe.devices) < 2:
+        return []
+    with suppress(Exception):  # a value that each layer sets for itself comes round from then on
+        sandbox.plain(sandbox.batches.make()[0])
+    by_stage = [_reached(stage, pipe, names) for stage in pipe.partitions]
     holders = Counter(key for each in by_stage for key in each)
     shared = {key: it for each in by_stage for key, it in each.items() if holders[key] > 1}
-    if len(by_stage) < 2:
-        return []
-    shared |= {switch: (switch.name, switch, switch.read()) for switch in SWITCHES}
+    generators = (place for each in python_generators() for place in places_of(each)[:1])
+    for place in (*SWITCHES, *(it._replace(name="a global generator") for it in generators)):
+        shared[place] = place.name, place, place.read()
     x, watch = sandbox.batches.make()[0], _AtEachOperator(shared)
     with suppress(Exception), watch, uncompiled():  # it may be unable to run again
         sandbox.plain(x)

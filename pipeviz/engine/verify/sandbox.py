@@ -5,7 +5,7 @@ a loss with a weight penalty, or a layer with a closure, would still reach the o
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from pipeviz.engine import torch_internals
 from pipeviz.engine.fidelity.loss.split_loss import LossFunction
 from pipeviz.engine.fidelity.state import switches
+from pipeviz.engine.fidelity.state.contents import Contents
 from pipeviz.engine.fidelity.state.snapshot import refuse_lazy
+from pipeviz.engine.fidelity.state.variables import places_beyond
 from pipeviz.engine.gpipe import GPipe
 from pipeviz.engine.graph.walk import leaf_of, walk
 from pipeviz.engine.marks import Chunk, NoChunk, without_marks
@@ -28,9 +30,10 @@ from pipeviz.engine.runtime.observer import NOBODY, current_observer
 from pipeviz.engine.runtime.task_id import assigned
 from pipeviz.engine.runtime.workers import wait_for_interrupted_work
 from pipeviz.engine.skip.store import use_store
-from pipeviz.engine.verify.batches import Batches
+from pipeviz.engine.verify.batches import GIVEN, Batches, Round
 from pipeviz.engine.verify.gradients import TrainingMarks
 from pipeviz.engine.verify.names import part_names, variable_names
+from pipeviz.engine.verify.sums import Sums
 
 
 @contextmanager
@@ -54,7 +57,10 @@ def sandboxed(
         marks,
     ):
         try:
-            yield Sandbox(pipe, Batches(pipe, x, target, marks), loss_fn, model, marks, names)
+            named = set(map(id, Contents([loss_fn], [pipe], places_beyond).objects))
+            yield Sandbox(
+                pipe, Batches(pipe, x, target, marks, named), loss_fn, model, marks, names
+            )
         finally:
             wait_for_interrupted_work()  # or a layer would leave its mark afterwards
 
@@ -82,7 +88,7 @@ class Sandbox:
             output = self.plain(x)
         scout.follow(output)
         self.read_by_layers = scout.read.copy()  # as opposed to the loss
-        with scout, uncompiled():
+        with scout, uncompiled(), Sums() as sums:
             loss = self.loss(output, target)
         self._note_weights_behind((output, loss))
         # Of the results that a gradient can pass through. A copy for a log does not count.
@@ -91,7 +97,7 @@ class Sandbox:
         self.joins_older_graph = scout.met_older_graph
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise ValueError(f"loss_fn must return a tensor of one number, not {loss!r:.60}")
-        self._plain_loss = loss.item()
+        self._plain_loss, self.loss_rounding = loss.item(), sums.rounding_of(loss)
         marks.undo()
 
     def piped(self, x: Any) -> Any:
@@ -128,13 +134,17 @@ class Sandbox:
 
     def reduction(self, make_pipe: Callable[[], GPipe]) -> str:
         """Whether the loss is a "mean" or a "sum": which of the two gives `step` the plain loss."""
-        errors = {}
+        errors, round, plain = {}, GIVEN, self._plain_loss
+        if abs(plain) < 1000 * self.loss_rounding:  # its rows cancel, so take only one of them
+            with suppress(Exception):
+                x, target, _ = self.batches.make(alike := Round(rows=[0] * self.batches.rows))
+                round, plain = alike, self.loss(self.plain(x), target).item()
         for reduction in ("mean", "sum"):
             self.marks.undo()
-            pipe, (x, target, _) = make_pipe(), self.batches.make()
+            pipe, (x, target, _) = make_pipe(), self.batches.make(round)
             try:
                 loss = pipe.step(x, target, self.loss_fn, reduction=reduction)
-                errors[reduction] = abs(loss.item() - self._plain_loss)
+                errors[reduction] = abs(loss.item() - plain)
             except Exception:  # it names the other reduction; or the real run will raise it again
                 continue
             finally:

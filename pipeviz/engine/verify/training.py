@@ -3,7 +3,6 @@
 One would not do: it may be right by luck, or leave state that spoils the next.
 """
 
-import math
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -16,6 +15,7 @@ from torch.nn.parameter import is_lazy
 
 from pipeviz.engine.fidelity.state.undoing import random_streams
 from pipeviz.engine.partition.watching.arguments import hugging_face_config
+from pipeviz.engine.verify import moves
 from pipeviz.engine.verify.attributes import Attributes
 from pipeviz.engine.verify.batches import Round, by_path
 from pipeviz.engine.verify.closeness import without_fast_path
@@ -24,7 +24,6 @@ from pipeviz.schedules.schedule import Schedule
 
 LOSS = "output", "loss"
 OTHER_SCALE = 0.7390851  # any number that is far from a simple fraction
-_SEED = 2654435769  # nobody's: with the model's own, an update would only scale its first weight
 
 Values = dict[tuple[str, str], Tensor | None]  # by kind and name
 # Runs forward and backward on an input and a target. Gives the outputs, by name.
@@ -42,7 +41,7 @@ class Training:
         # The other leaves that may get a gradient: the loss's own, globals, closures.
         self.others: dict[str, Tensor] = {}
         for leaf in sandbox.marks.leaves():
-            if id(leaf) not in owned:
+            if id(leaf) not in owned and id(leaf) not in sandbox.batches.named:
                 name = sandbox.names.get(id(leaf), f"a tensor of shape {tuple(leaf.shape)}")
                 while name in self._names.values():
                     name += "'"
@@ -78,7 +77,7 @@ class Training:
     def iterations(self, way: Way) -> Iterator[Values]:
         """The values after each of the `rounds`, good until the next."""
         self.sandbox.marks.undo()
-        is_plain = way in (self.plain, self.rounding_otherwise)
+        is_plain = getattr(way, "func", way) in (self.plain, self.rounding_otherwise, self.nudged)
         module = self.sandbox.model if is_plain else self.sandbox.pipe
         return (
             self._evaluated(way) if round.is_eval else self._iteration(way, module, at)
@@ -94,6 +93,13 @@ class Training:
         loss = self.sandbox.loss(self.sandbox.plain(x), target) * OTHER_SCALE
         self.sandbox.backward(loss)
         return {"loss": loss.detach().reshape(())}
+
+    def nudged(self, sign: int, x: Any, target: Any) -> dict[str, Any]:
+        """The plain way, after each weight has been nudged up or down."""
+        for name, weight in self.sandbox.model.named_parameters():
+            if weight.dtype in self.sandbox.dtypes and weight.layout == torch.strided:
+                moves.nudge(weight.detach(), name, sign)
+        return self.plain(x, target)
 
     def may_lack(self, way: Way) -> list[str]:
         """The kinds of value that a way need not give in full: no key-value cache is filled."""
@@ -173,29 +179,13 @@ class Training:
 
     def _update(self, module: nn.Module, *, is_large: bool) -> None:
         """Move every weight, so that a stale copy shows, and so does what a faint one hides."""
-        others = (each for each in self.others.values() if each.grad is not None)
+        others = {name: each for name, each in self.others.items() if each.grad is not None}
         with torch.no_grad():
-            for weight in {*module.parameters(), *others}:
+            for name, weight in (others | self._by_name(module.named_parameters())).items():
                 if weight.requires_grad and weight.layout == torch.strided:
-                    _move(weight, is_large=is_large)
+                    moves.update(weight, name, is_large=is_large)
                 weight.grad = None if is_large else weight.grad
         torch.clear_autocast_cache()
-
-
-def _move(weight: Tensor, *, is_large: bool) -> None:
-    """A large move also brings a small weight up to the usual size, as training may."""
-    noise = torch.rand(weight.shape, generator=torch.Generator().manual_seed(_SEED)) - 0.5
-    size = _power_of_two(weight.abs().mean().item())
-    weight += noise.to(weight.device) * size * (0.25 if is_large else 0.01)
-    inputs = max(1, math.prod(weight.shape[1:]))
-    usual = _power_of_two(0.5 / math.sqrt(inputs) if weight.dim() > 1 else 0.1)  # as torch starts
-    if is_large and size < usual / 2:
-        weight *= usual / size
-
-
-def _power_of_two(size: float) -> float:
-    """The next one up, which no difference in rounding between the ways will change."""
-    return 2.0 ** math.frexp(size)[1]
 
 
 def _named_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
