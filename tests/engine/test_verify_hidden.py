@@ -383,3 +383,30 @@ def test_a_value_that_each_layer_sets_for_itself(how):
     model = nn.Sequential(linear(), With(forward, scale=1), With(forward, scale=2))
     report = pv.verify(pipeline(model, checkpoint="never"), rows(), rows(), nn.MSELoss())
     assert any("A layer sets" in note for note in report.notes)
+
+
+def test_a_backbone_in_eval_mode_is_named():
+    report = around(nn.Sequential(nn.Sequential(linear(), nn.Dropout()).eval(), linear()))
+    assert report.ok and report.notes == (
+        "These are in eval mode, which train() would end: `1.0`.",
+    )
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+def test_a_read_only_target_with_missing_values(tmp_path):
+    np.save(tmp_path / "labels.npy", rows().fill_diagonal_(torch.nan).numpy())
+    y = torch.from_numpy(np.load(tmp_path / "labels.npy", mmap_mode="r"))
+
+    def loss_fn(output, target):
+        return ((output - target.nan_to_num()) * target.isfinite()).square().mean()
+
+    assert pv.verify(pipeline(mlp()), rows(), y, loss_fn)
+
+
+def test_a_buffer_that_torch_cannot_compare():
+    layer = Fn(torch.tanh)
+    layer.register_buffer("packed", torch.ones(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2))
+    model, x = nn.Sequential(linear(), layer), rows()
+    pipeline(model)(x).sum().backward()
+    expected = torch.autograd.grad(model(x).sum(), model[0].weight)
+    torch.testing.assert_close(model[0].weight.grad, expected[0])

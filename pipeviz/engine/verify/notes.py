@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from torch import nn
+
 from pipeviz.engine.verify.closeness import Closeness, are_identical
 from pipeviz.engine.verify.races import races
 from pipeviz.engine.verify.report import Difference, few
@@ -43,6 +45,8 @@ def notes(
         yield f"The batch has rows for only {given} of the {chunks} micro-batches."
     if not sandbox.model.training:
         yield "The model is in eval mode, so its training mode was not checked."
+    elif resting := list(_in_eval_mode(sandbox.model)):
+        yield f"These are in eval mode, which train() would end: {few(resting)}."
     if closeness.is_coarse:
         yield f"In half precision, differences of up to {closeness.tolerance:.0%} pass as rounding."
     gradients = [
@@ -52,6 +56,12 @@ def notes(
     zero = dict.fromkeys(name for name, _ in gradients if name not in learning)
     if zero and is_finite(expected[0]):
         yield f"These got only zero or NaN gradients, which may hide a difference: {few(zero)}."
+
+
+def _in_eval_mode(module: nn.Module, prefix: str = "") -> Iterator[str]:
+    """The outermost such layers. `from_pretrained` gives a model so."""
+    for name, part in module.named_children():
+        yield from _in_eval_mode(part, f"{prefix}{name}.") if part.training else [prefix + name]
 
 
 def _moving_state(expected: list[Values]) -> list[str]:

@@ -1,7 +1,7 @@
 """One tensor as a forward found it. Weights are too large to copy, so they are only watched."""
 
 import weakref
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import torch
@@ -17,6 +17,18 @@ def is_weight(tensor: Tensor) -> bool:
     if tensor.requires_grad:
         return tensor.is_leaf
     return isinstance(tensor, nn.Parameter) and tensor.numel() > SMALL
+
+
+def have_same_bits(first: Tensor, second: Tensor) -> bool:
+    """`torch.equal`, also with NaNs, and for the small floats that it does not take."""
+    with suppress(NotImplementedError):
+        if torch.equal(first, second):
+            return True
+    if first.shape == second.shape and (first.is_floating_point() or first.is_complex()):
+        with suppress(RuntimeError):  # such as for a conjugate view
+            ours, theirs = (it.detach().contiguous().view(-1) for it in (first, second))
+            return torch.equal(ours.view(torch.uint8), theirs.view(torch.uint8))
+    return False
 
 
 def set_hooks(hooks: dict[int, Any], wanted: dict[int, Any]) -> None:
@@ -58,7 +70,7 @@ class OldTensor:
             return False
         with unseen():
             is_alike = tensor.is_cpu and tensor.dtype == self.copy.dtype
-            return not (is_alike and torch.equal(tensor, self.copy))
+            return not (is_alike and have_same_bits(tensor, self.copy))
 
     @property
     def is_compared(self) -> bool:

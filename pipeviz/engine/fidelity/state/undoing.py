@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from pipeviz.engine.fidelity.randomness.global_generators import have_moved, set_states, states_of
 from pipeviz.engine.fidelity.state.contents import LONGEST, Contents, Extension, Place, places_of
-from pipeviz.engine.fidelity.state.old_tensor import SMALL, set_hooks
+from pipeviz.engine.fidelity.state.old_tensor import SMALL, have_same_bits, set_hooks
 from pipeviz.engine.fidelity.state.snapshot import LONGEST_BOUND, initialised_tensors, refuse_lazy
 from pipeviz.engine.fidelity.state.variables import places_beyond
 from pipeviz.engine.fidelity.state.writes import memory_of, written_by
@@ -189,8 +189,8 @@ class _SavedTensor:
         if _address(tensor) != _address(memory):
             tensor.data = memory
         # A change through `.data` shows in no version, so look at the values themselves.
-        if values is not None and not torch.equal(memory, values):
-            with suppress(RuntimeError):  # an expanded NaN, which nothing can have written to
+        if values is not None and not have_same_bits(memory, values):
+            with suppress(RuntimeError):  # an expanded tensor, which takes no copy
                 memory.data.copy_(values)
 
 
