@@ -356,3 +356,12 @@ def test_a_layout_that_torch_cannot_cut_is_named():
     for x in (rows().to_sparse_csr(), jagged):
         with pytest.raises(TypeError, match=f"cannot cut a {x.layout} tensor"):
             pipeline(nn.Sequential(linear()))(x)
+
+
+def test_a_selection_from_one_micro_batch_is_not_remembered():
+    pipe = pipeline(nn.Sequential(Fn(lambda batch: batch[0].T[batch[1].T])))
+    x, first_row = rows(), torch.zeros(len(rows()), 4, dtype=torch.bool)
+    first_row[0, 1:] = True
+    assert_same(pipe((x, first_row)), x.T[first_row.T])
+    with pytest.raises(ValueError, match="cannot be joined"):
+        pipe((x, x > 0))

@@ -95,7 +95,7 @@ def test_the_padding_that_torchs_encoder_zeroes_in_eval_mode_is_told():
     x, padding = torch.randn(4, 3, 4), torch.arange(3) > torch.tensor([[0], [1], [2], [1]])
     batch = {"src": x, "src_key_padding_mask": padding}
     report = pv.verify(pv.pipeline(model, batch, 2, chunks=2, devices="cpu"), batch, x, mse_loss)
-    assert report.ok and logs(report) == ["the padding, in eval mode, of output"]
+    assert report.ok and logs(report) == ["torch's fast path in eval mode: output"]
     assert torch.backends.mha.get_fastpath_enabled()
 
 

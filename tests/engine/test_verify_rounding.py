@@ -109,3 +109,23 @@ def test_a_loss_that_takes_a_derivative_by_the_input_that_it_names(layer, is_rig
 
     report = pv.verify(pipeline(nn.Sequential(linear(), Fn(layer), linear())), x, rows(), loss_fn)
     assert report.ok == is_right and x.grad is None
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_kinks_in_half_precision(seed):
+    torch.manual_seed(seed)
+    layers = (nn.TransformerEncoderLayer(32, 4, 64, 0, batch_first=True) for _ in range(2))
+    x, y = torch.randn(2, 8, 16, 32).bfloat16()
+    assert pv.verify(pipeline(nn.Sequential(*layers).bfloat16()), x, y, nn.MSELoss())
+
+
+def test_a_teacher_that_starts_as_a_copy_of_its_student():
+    def forward(it, x):
+        with torch.no_grad():
+            it.teacher.weight.lerp_(it.student.weight, 0.01)
+        return it.student(x)
+
+    student = linear()
+    pipe = pipeline(nn.Sequential(With(forward, student=student, teacher=copy.deepcopy(student))))
+    pipe.checkpoint = "never"
+    assert wrong(pv.verify(pipe, rows(), rows(), nn.MSELoss())) == [("weight", "0.teacher.weight")]

@@ -21,7 +21,8 @@ class Closeness:
 
     def __init__(self, dtypes: Iterable[torch.dtype]) -> None:
         coarsest = max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
-        self.tolerance = _tolerance_for(min(coarsest, torch.finfo(torch.bfloat16).eps))
+        self.rounding = min(coarsest, torch.finfo(torch.bfloat16).eps)
+        self.tolerance = _tolerance_for(self.rounding)
         self.starts: dict[tuple[str, str], Tensor | None] = {}  # of the state, by kind and name
 
     @property

@@ -42,16 +42,19 @@ def raise_for_kinks(
     Rounding decides on which side of a ReLU's kink an input near zero falls, and so whether it gets
     a gradient. If the weights are nudged one way and then the other, it falls on both.
     """
-    any_jumps = False
-    for sign in (1, -1):
-        iterations = training.iterations(partial(training.nudged, sign))
+    any_jumps, step = False, closeness.rounding * (2 if closeness.is_coarse else 32)
+    for share in (step, -step):
+        iterations = training.iterations(partial(training.nudged, share))
         with suppress(Exception):
             for floor, plain, other in zip(floors, expected, iterations, strict=True):
                 for key, old in floor.items():
                     row = closeness.compare(*key, other.get(key), plain.get(key), old)
-                    if key != LOSS and not row.ok and row.error < row.scale / 4:
-                        new, any_jumps = 2 * row.error / closeness.tolerance, True
-                        floor[key] = (
-                            old.clamp(min=new) if isinstance(old, Tensor) else max(old, new)
-                        )
+                    if key != LOSS and not row.ok:
+                        any_jumps = True
+                        floor[key] = _at_least(old, min(2 * row.error, row.scale / 2), closeness)
     return any_jumps
+
+
+def _at_least(floor: Floor, allowed: float, closeness: Closeness) -> Floor:
+    least = allowed / closeness.tolerance
+    return floor.clamp(min=least) if isinstance(floor, Tensor) else max(floor, least)

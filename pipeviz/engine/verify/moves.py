@@ -17,9 +17,9 @@ def update(weight: Tensor, name: str, *, is_large: bool) -> None:
         weight *= usual / size
 
 
-def nudge(weight: Tensor, name: str, sign: int) -> None:
-    """Change the last digits, by a little more than rounding does."""
-    weight *= 1 + sign * 32 * torch.finfo(weight.dtype).eps * _noise(weight, name).to(weight.dtype)
+def nudge(weight: Tensor, name: str, share: float) -> None:
+    """Change the last digits: by up to `share` of each element."""
+    weight += weight * share * _noise(weight, name).to(weight.dtype)
 
 
 def _noise(weight: Tensor, name: str) -> Tensor:

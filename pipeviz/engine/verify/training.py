@@ -94,11 +94,11 @@ class Training:
         self.sandbox.backward(loss)
         return {"loss": loss.detach().reshape(())}
 
-    def nudged(self, sign: int, x: Any, target: Any) -> dict[str, Any]:
+    def nudged(self, share: float, x: Any, target: Any) -> dict[str, Any]:
         """The plain way, after each weight has been nudged up or down."""
         for name, weight in self.sandbox.model.named_parameters():
             if weight.dtype in self.sandbox.dtypes and weight.layout == torch.strided:
-                moves.nudge(weight.detach(), name, sign)
+                moves.nudge(weight.detach(), name, share)
         return self.plain(x, target)
 
     def may_lack(self, way: Way) -> list[str]:
@@ -144,10 +144,10 @@ class Training:
         with torch.no_grad(), warnings.catch_warnings(action="ignore"):
             with without_fast_path():
                 values = _values("in eval", by_path("output", run(sandbox.batches.make()[0])))
-            if any(isinstance(each, nn.TransformerEncoder) for each in module.modules()):
-                # There it zeroes the padded positions, which a loss will mostly leave out.
+            if any(isinstance(each, nn.MultiheadAttention) for each in module.modules()):
+                # It zeroes padded positions, which a loss mostly leaves out, and misreads a bias.
                 fast = run(sandbox.batches.make()[0])
-                values |= _values("log", by_path("the padding, in eval mode, of output", fast))
+                values |= _values("log", by_path("torch's fast path in eval mode: output", fast))
         if way == self.plain and not all(it.same(it.read(), old) for it, old in before):
             raise ValueError("its output is random")
         return values | self.state(module)

@@ -91,7 +91,8 @@ class Gathering:
             shown = evidence.from_shapes(parts, self._probe, path)
             join, *others = [shown] if shown else self._probed(parts, path, join)
             # Parts that are empty, or all alike, fit many joins, and say nothing of a later batch.
-            if not others and any(part.numel() for part in parts):
+            # A selection from one micro-batch says nothing of the order among several.
+            if not others and sum(part.numel() > 0 for part in parts) > (join.how == "selection"):
                 self._memory[key] = join
         return join.of(parts, sizes)
 
