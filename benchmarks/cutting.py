@@ -61,7 +61,7 @@ def resnet_cuts() -> list[Callable[[], object]]:
     starts = [f"resnet.encoder.stages.{stage}" for stage in (1, 2, 3)]
     spec = dict.fromkeys(starts, pipelining.SplitPoint.BEGINNING)
     # PyTorch marks the model that it cuts, so each round needs a new one.
-    copies = [copy.deepcopy(model) for _ in range(6)]
+    copies = [copy.deepcopy(model) for _ in range(16)]
     return [
         lambda: pv.pipeline(model, images, cut=starts, devices="cpu"),
         lambda: pipelining.pipeline(copies.pop(), (images,), split_spec=spec),
@@ -71,5 +71,5 @@ def resnet_cuts() -> list[Callable[[], object]]:
 def measure() -> Iterator[Figure]:
     steps = by_round(*timings(*llama_steps(), rounds=30))
     yield Figure("`step`, a small Llama cut by `pv.pipeline`", "one cut by hand", *steps, 1.05)
-    cuts = by_round(*timings(*resnet_cuts(), rounds=5, warm_up=1))
+    cuts = by_round(*timings(*resnet_cuts(), rounds=15, warm_up=1))
     yield Figure("`pv.pipeline`, to cut ResNet-18", "`pipelining.pipeline`", *cuts, 0.2)

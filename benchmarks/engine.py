@@ -103,7 +103,7 @@ def many_stages() -> Figure:
         pipe = pv.GPipe(model, [1] * stages, devices="cpu", chunks=CHUNKS, checkpoint="never")
         return partial(by_step, pipe, x)
 
-    times = timings(stepping(160), stepping(8), rounds=7, clock=process_time)
+    times = timings(stepping(160), stepping(8), rounds=15, clock=process_time)
     return Figure("CPU time of a parallel `step`, 160 stages", "8 stages", *by_round(*times), 25)
 
 

@@ -4,6 +4,7 @@ import array
 import contextvars
 import functools
 import io
+import itertools
 import logging
 import random
 import threading
@@ -410,3 +411,24 @@ def test_a_buffer_that_torch_cannot_compare():
     pipeline(model)(x).sum().backward()
     expected = torch.autograd.grad(model(x).sum(), model[0].weight)
     torch.testing.assert_close(model[0].weight.grad, expected[0])
+
+
+def test_a_rare_event_that_draws_as_much_as_a_pipe_does():
+    def forward(x):
+        return 2 * x if torch.rand(1, dtype=torch.float64) < 1e-9 else x
+
+    assert logs(around(Fn(forward))) == ["random streams"]
+
+
+@pytest.mark.parametrize("method", [random.Random(1).random, itertools.count().__next__])
+def test_a_generator_that_is_held_by_its_method(method):
+    report = around(With(lambda it, x: x if it.draw() >= 0 else -x, draw=method))
+    assert ("attribute", "1.draw") in wrong(report)
+
+
+def test_rows_that_come_in_pairs():
+    def loss_fn(output, _):
+        return (output[0::2] - output[1::2]).square().mean()
+
+    report = pv.verify(pipeline(mlp(), chunks=3), rows()[:6], None, loss_fn)
+    assert not report and "if your rows come in groups" in report.reason

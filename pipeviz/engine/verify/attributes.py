@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Set
 from contextlib import suppress
 from enum import Enum
 from numbers import Number
-from types import FunctionType
+from types import BuiltinMethodType, FunctionType, MethodType, MethodWrapperType
 from typing import Any
 
 import torch
@@ -33,7 +33,7 @@ from pipeviz.engine.verify.hidden import HiddenState
 from pipeviz.engine.verify.sandbox import Sandbox
 from pipeviz.engine.verify.tallies import is_tally
 
-_STREAMS = "random streams"
+STREAMS = "random streams"
 
 Reading = dict[str, Any]  # tensors, numbers and texts, by their paths
 
@@ -45,7 +45,7 @@ class Attributes:
         contents, names = sandbox.marks.contents, dict(sandbox.names)
         generators = map(default_generator, {torch.device("cpu"), *sandbox.pipe.devices})
         self._sandbox, self.names = sandbox, names  # by id, and with the parts of containers
-        self._owners: dict[str, Any] = {_STREAMS: [*generators, *python_generators()]}
+        self._owners: dict[str, Any] = {STREAMS: [*generators, *python_generators()]}
         for owner in contents.objects:
             if id(owner) in contents.readings and not _is_array(owner):
                 is_code = issubclass(type(owner), FunctionType | type)
@@ -99,7 +99,7 @@ class Attributes:
         for reading in filter(None, self._after(GIVEN, other, only_forward=True)):
             kept = {name: it for name, it in reading.items() if isinstance(it, Tensor)}
             found += [name for name, it in kept.items() if it.requires_grad and it.numel() == 1]
-        return [it for it in found if it not in self._clocks and not it.startswith(_STREAMS)]
+        return [it for it in found if it not in self._clocks and not it.startswith(STREAMS)]
 
     def _after(
         self, *rounds: Round, only_forward: bool = False, read: Callable[[], Any] | None = None
@@ -147,8 +147,8 @@ class Attributes:
     def _values_in(self, item: Any, name: str, seen: dict[int, Any]) -> Iterator[tuple[str, Any]]:
         if isinstance(item, dict | list | tuple | Set | deque | queue.Queue):
             yield f"len({name})", item.qsize() if isinstance(item, queue.Queue) else len(item)
-        for step, part in _parts(item):
-            path = (name + step).lstrip(".")
+        for step, held in _parts(item):
+            path, part = (name + step).lstrip("."), _source_of(held)
             if id(part) in self._skipped and not _is_random(part):
                 yield path, f"the object at {id(part)}"
             elif isinstance(part, Tensor) or _is_array(part):
@@ -181,6 +181,13 @@ def _own_attributes(container: Any) -> dict[str, Any]:
     """Those of a subclass. One that reads its entries as attributes may be its own `__dict__`."""
     attributes = vars(container) if type(container).__dictoffset__ else {}
     return {} if attributes is container else attributes
+
+
+def _source_of(value: Any) -> Any:
+    """A method such as `rng.random` or `counter.__next__` stands for its object."""
+    is_method = issubclass(type(value), MethodType | BuiltinMethodType | MethodWrapperType)
+    is_source = is_method and (_is_random(value.__self__) or isinstance(value.__self__, Iterator))
+    return value.__self__ if is_source else value
 
 
 def _described(value: Any) -> Any:

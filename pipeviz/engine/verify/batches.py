@@ -27,6 +27,7 @@ class Round(NamedTuple):
     when: str = ""
     rows: Sequence[int] | None = None  # of the user's batch; None is the batch as it was given
     pads: Sequence[int] = ()  # the ids of the tensors to pad
+    is_uneven: bool = False
     is_eval: bool = False
 
 
@@ -57,7 +58,7 @@ class Batches:
         shuffled = [Round(f"{second}, with the rows in another order", order), Round(second)]
         fullest, alike = self._by_fullness(), self._unpadded()
         picks = [fullest[at * (rows - 1) // (few - 1)] for at in range(few)]
-        uneven = Round(f" on a batch of {few} rows", picks)
+        uneven = Round(f" on a batch of {few} rows", picks, is_uneven=True)
         padded = [
             uneven._replace(when=f"{uneven.when} that are padded unevenly", pads=each)
             for each in (alike, *combinations(alike, max(len(alike) - 1, 0)))

@@ -25,6 +25,7 @@ _PADDED = (
     "It shows once the rows differ in a mask, a length or an id that is the same in all of yours. "
     "If that is always so, pass the value once, in a tensor of one row."
 )
+_UNEVEN = " That one has micro-batches of one row: if your rows come in groups, this may be why."
 _IS_A_SUM = "loss_fn is a sum over the rows, so step is right only with reduction='sum'."
 _KINKS = (
     "Rounding alone makes some of the plain model's gradients jump, as at a ReLU's kink, and "
@@ -237,4 +238,5 @@ def _explain(
         reason = f"{reason} {_PADDED}"
     elif iteration:
         reason = f"{reason} It shows{first.when}."
+        reason += _UNEVEN * training.rounds[iteration].is_uneven
     return Blame(layer, reason)

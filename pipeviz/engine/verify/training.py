@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from pipeviz.engine.fidelity.randomness.global_generators import have_moved, states_of
 from pipeviz.engine.fidelity.state.undoing import random_streams
 from pipeviz.engine.partition.watching.arguments import hugging_face_config
 from pipeviz.engine.verify import moves
-from pipeviz.engine.verify.attributes import Attributes
+from pipeviz.engine.verify.attributes import STREAMS, Attributes
 from pipeviz.engine.verify.batches import Round, by_path
 from pipeviz.engine.verify.closeness import without_fast_path
 from pipeviz.engine.verify.sandbox import Sandbox
@@ -77,8 +78,7 @@ class Training:
     def iterations(self, way: Way) -> Iterator[Values]:
         """The values after each of the `rounds`, good until the next."""
         self.sandbox.marks.undo()
-        is_plain = getattr(way, "func", way) in (self.plain, self.rounding_otherwise, self.nudged)
-        module = self.sandbox.model if is_plain else self.sandbox.pipe
+        module = self.sandbox.model if self._is_plain(way) else self.sandbox.pipe
         return (
             self._evaluated(way) if round.is_eval else self._iteration(way, module, at)
             for at, round in enumerate(self.rounds)
@@ -110,12 +110,18 @@ class Training:
         """The plain model's name for a weight, or else its variable's."""
         return self._names.get(id(weight), "")
 
+    def _is_plain(self, way: Way) -> bool:
+        return getattr(way, "func", way) in (self.plain, self.rounding_otherwise, self.nudged)
+
     def _iteration(self, way: Way, module: nn.Module, at: int) -> Values:
         if at:  # the second iteration adds to the gradients, and the third starts anew
             self._update(module, is_large=at > 1)
         batches = self.sandbox.batches
         x, target, inputs = batches.make(self.rounds[at])
+        generators = states_of(self.sandbox.pipe.devices)
         values = _values("output", way(x, target))
+        if not self._is_plain(way) and have_moved(generators):  # maybe as far, but for a seed
+            values |= _values("log", {STREAMS: "a seed"})
         weights = self._by_name(module.named_parameters())
         learning = {name: each for name, each in weights.items() if each.requires_grad}
         learning |= {
