@@ -134,6 +134,15 @@ class ModelPipe(GPipe):
         self._model.train(mode)
         return self
 
+    def eval(self) -> Self:
+        """The model's."""
+        self._model.eval()
+        return self
+
+    def parameters(self, *args: Any, **kwargs: Any) -> Iterator[nn.Parameter]:
+        """The model's."""
+        return self._model.parameters(*args, **kwargs)
+
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The model's."""
         return self._model.state_dict(*args, **kwargs)

@@ -363,3 +363,36 @@ def test_a_float_mask_never_gets_the_join(mask_rows, balance, mode):
     assert_same(
         *(torch.autograd.grad(it[0].sum(), model.parameters()) for it in (output, expected))
     )
+
+
+class HeadOnly(nn.Sequential):
+    was_evaluated = False
+
+    def eval(self):
+        self.was_evaluated = True
+        return super().eval()
+
+    def parameters(self, recurse=True):
+        return self[-1].parameters(recurse)
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_a_models_own_eval_and_parameters_are_the_pipes(is_watched):
+    model = HeadOnly(linear(), linear())
+    pipe = pv.pipeline(model, rows(), 2, devices="cpu", chunks=2) if is_watched else pipeline(model)
+    assert pv.verify(pipe, rows(), rows(), nn.MSELoss()) and not model.was_evaluated
+    assert set(pipe.parameters()) == {model[1].weight, model[1].bias}
+    assert pipe.eval() is pipe and model.was_evaluated and not pipe.training
+
+
+def test_the_sequential_follows_the_pipes_mode_and_may_have_a_train_of_its_own():
+    model = mlp()
+    assert not pipeline(model).eval().training and not model.training
+    model.train = lambda mode=True: nn.Sequential.train(model, mode)[0].eval()
+    assert pipeline(model).train().training and model.training and not model[0].training
+
+
+def test_a_watch_inside_a_function_transform_is_refused():
+    pipe = pv.pipeline(mlp(), rows(), 2, devices="cpu", chunks=2)
+    with pytest.raises(TypeError, match="Transform the model itself"):
+        torch.func.grad(lambda x: pipe(x).sum())(rows())

@@ -266,3 +266,19 @@ def test_step_refuses_what_it_would_skip():
     pipe.register_forward_hook(lambda module, args, output: 2 * output)
     with pytest.raises(TypeError, match="step would skip them"):
         pipe.step(rows(), labels, nn.CrossEntropyLoss())
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@each_way
+def test_a_script_is_not_rewritten_between_a_forward_and_its_recompute(way):
+    class Block(nn.Sequential):
+        """A new class, which TorchScript has not warmed up."""
+
+    with warnings.catch_warnings(action="ignore"):
+        model = nn.Sequential(linear(), torch.jit.script(Block(linear(), nn.GELU())), linear())
+    pipe, x, y = pipeline(model, [2, 1]), rows(), rows()
+    for _ in range(4):
+        pipe.zero_grad()
+        train(pipe, x, y, way)
+    expected = torch.autograd.grad(squared_error(model(x), y), list(model.parameters()))
+    assert_same(tuple(gradients(model).values()), expected)

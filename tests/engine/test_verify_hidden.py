@@ -389,7 +389,7 @@ def test_a_value_that_each_layer_sets_for_itself(how):
 def test_a_backbone_in_eval_mode_is_named():
     report = around(nn.Sequential(nn.Sequential(linear(), nn.Dropout()).eval(), linear()))
     assert report.ok and report.notes == (
-        "These are in eval mode, which train() would end: `1.0`.",
+        "These are in eval mode, and were checked only so: `1.0`.",
     )
 
 
@@ -432,3 +432,37 @@ def test_rows_that_come_in_pairs():
 
     report = pv.verify(pipeline(mlp(), chunks=3), rows()[:6], None, loss_fn)
     assert not report and "if your rows come in groups" in report.reason
+
+
+def test_state_in_a_librarys_closure():
+    library = {"__name__": "json.hooks"}  # by its name, a part of the standard library
+    exec("def counting(seen): return lambda *_: seen.append(1)", library)
+    layer = linear()
+    layer.register_forward_hook(library["counting"]([]))
+    assert "Training changes `seen`" in around(layer).notes[0]
+
+
+def test_what_a_global_hook_keeps():
+    kept = {}
+
+    def keep(layer, _, output):
+        if isinstance(layer, nn.Tanh):
+            kept["penalty"] = output.abs().mean()
+
+    with nn.modules.module.register_module_forward_hook(keep):
+        assert wrong(around(nn.Tanh())) == [("attribute", "kept['penalty']")] and not kept
+
+
+def test_a_function_that_was_patched_into_a_librarys_class(monkeypatch):
+    state = SimpleNamespace(steps=0)
+    monkeypatch.setattr(nn.Softsign, "forward", lambda _, x: warm_up(state, x))
+    assert wrong(around(nn.Softsign())) == [("attribute", "state.steps")] and state.steps == 0
+
+
+def test_a_layer_that_makes_its_input_need_a_gradient():
+    def forces(x):
+        return torch.autograd.grad(x.requires_grad_().sin().sum(), x, create_graph=True)[0]
+
+    x = rows()
+    assert pv.verify(pipeline(nn.Sequential(Fn(forces), linear())), x, rows(), nn.MSELoss())
+    assert not x.requires_grad

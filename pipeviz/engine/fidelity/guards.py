@@ -38,6 +38,7 @@ class Guards:
         self.can_run_side_by_side = is_apart and not global_generators.are_held_here()
         # A lazy layer changes its shape in its first forward, so that one cannot be repeated.
         self.has_lazy_layers = any(each.has_lazy_layers for each in surveys)
+        self.has_scripts = any(each.has_scripts for each in surveys)
         self._is_pure = [each.is_pure for each in surveys]
         self._is_pure[-1] &= not has_loss  # under `step`, the last stage's task runs loss_fn too
         self._are_all_pure = all(self._is_pure)  # then nothing can change a layer during the call

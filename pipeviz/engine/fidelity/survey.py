@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.nn.parameter import is_lazy
 
 from pipeviz.engine import torch_internals
@@ -23,6 +24,7 @@ class Survey(NamedTuple):
     is_pure: bool  # it has only such layers, as they come
     has_buffers: bool
     has_lazy_layers: bool
+    has_scripts: bool
     stateful: list[int]  # the ids of its buffers and custom modules
 
 
@@ -43,7 +45,8 @@ def survey(stage: nn.Module) -> Survey:
         and all(type(it) is nn.Parameter for it in weights + buffers)
     )
     is_any_lazy = any(map(is_lazy, weights + buffers))
-    return Survey(is_pure, bool(buffers), is_any_lazy, list(map(id, buffers + custom)))
+    has_scripts = any(isinstance(it, ScriptModule) for it in custom)
+    return Survey(is_pure, bool(buffers), is_any_lazy, has_scripts, list(map(id, buffers + custom)))
 
 
 def _is_altered(module: nn.Module) -> bool:

@@ -46,7 +46,7 @@ class PartitionedModule(nn.Module):
         self.register_load_state_dict_pre_hook(accept_partition_keys)
         move_to_devices(self.partitions, self.devices)
         sequential.note_origin(self, module)
-        if sequential.overrides(module, "train", "__call__", "__iter__"):
+        if sequential.overrides(module, "train", "eval", "parameters", "__call__", "__iter__"):
             vars(self)["_sequential"] = module  # not a submodule
 
     def _inputs(self, x: Any) -> Any:
@@ -115,7 +115,23 @@ class PartitionedModule(nn.Module):
         super().train(mode)
         if self._sequential is not None:
             self._sequential.train(mode)
+        elif (origin := sequential.origin_of(self)) is not None:
+            origin.training = mode  # a hook or a loss may read it there
         return self
+
+    def eval(self) -> Self:
+        """`train(False)`, or the Sequential's own way."""
+        if self._sequential is None:
+            return self.train(False)
+        super().train(False)
+        self._sequential.eval()
+        return self
+
+    def parameters(self, *args: Any, **kwargs: Any) -> Iterator[nn.Parameter]:
+        """The layers' weights, or those that the Sequential's own method picks."""
+        if self._sequential is not None and sequential.overrides(self._sequential, "parameters"):
+            return self._sequential.parameters(*args, **kwargs)
+        return super().parameters(*args, **kwargs)
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

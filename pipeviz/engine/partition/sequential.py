@@ -123,12 +123,16 @@ def note_origin(pipe: nn.Module, module: nn.Module) -> None:
     _origins[pipe] = weakref.ref(module), _layer_ids(module)
 
 
+def origin_of(pipe: nn.Module) -> nn.Module | None:
+    """The pipe's Sequential, while it lives."""
+    return _origins[pipe][0]() if pipe in _origins else None
+
+
 def change_to_origin(pipe: nn.Module) -> str | None:
     """What was done to the pipe's Sequential, and not to the pipe, as a message."""
-    reference, layers = _origins.get(pipe, (None, None))
-    if reference is None or (module := reference()) is None:
+    if (module := origin_of(pipe)) is None:
         return None
-    if _layer_ids(module) not in (layers, _layer_ids(pipe)):
+    if _layer_ids(module) not in (_origins[pipe][1], _layer_ids(pipe)):
         return (
             "The Sequential's layers have changed since this pipeline was built, and it still runs "
             "the old ones. Build it again."
@@ -142,8 +146,11 @@ def change_to_origin(pipe: nn.Module) -> str | None:
 
 
 def overrides(module: nn.Module, *methods: str) -> bool:
-    """Whether the Sequential's class has its own version of any of these methods."""
-    return any(getattr(type(module), it) is not getattr(nn.Sequential, it) for it in methods)
+    """Whether the Sequential has its own version of any of these methods."""
+    kind = type(module)
+    return any(
+        it in vars(module) or getattr(kind, it) != getattr(nn.Sequential, it) for it in methods
+    )
 
 
 def _layer_ids(module: nn.Module) -> list[int]:

@@ -7,6 +7,9 @@ is one that Python's collector cannot see.
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+
+import torch
 
 from pipeviz.engine import stream as streams
 from pipeviz.engine import torch_internals
@@ -63,6 +66,11 @@ class Call:
         if microbatch == 0 and self.guards.has_lazy_layers:
             return False
         return is_checkpointed(self.settings.checkpoint, microbatch, self.microbatches)
+
+    def as_recomputes_run(self) -> AbstractContextManager[Any]:
+        """If one micro-batch let TorchScript rewrite a layer, the recomputes would differ."""
+        is_at_risk = self.guards.has_scripts and self.checkpoints(0)
+        return torch.jit.optimized_execution(False) if is_at_risk else streams.NOTHING_TO_ENTER
 
     def first_trainable(self, stage: int) -> str | None:
         """The name of the stage's first layer with a parameter that needs a gradient."""

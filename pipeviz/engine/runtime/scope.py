@@ -32,6 +32,7 @@ def task_scope(call: Call, task_id: TaskId, inputs: Sequence[Tensor]) -> Iterato
         assigned(current_tagger, tagger),
         streams.use_stream(call.compute_streams[task_id.stage]),
         call.guards.around(task_id) as rng,
+        call.as_recomputes_run(),
         call.observer.task("F", task_id) as report,
         noting_errors(task_id, "forward"),
     ):

@@ -29,6 +29,7 @@ from pipeviz.engine.nested import tensors_in
 from pipeviz.engine.torch_internals import MODULE_TABLES
 from pipeviz.engine.verify.batches import GIVEN, Round
 from pipeviz.engine.verify.closeness import Closeness, are_identical
+from pipeviz.engine.verify.gradients import weights_of
 from pipeviz.engine.verify.hidden import HiddenState
 from pipeviz.engine.verify.sandbox import Sandbox
 from pipeviz.engine.verify.tallies import is_tally
@@ -56,7 +57,7 @@ class Attributes:
                     names.setdefault(id(part), (name + step).lstrip("."))
         # Weights, buffers and the batch have rows of their own.
         model, batch = sandbox.model, tensors_in(sandbox.batches.make()[:2])
-        elsewhere = *model.parameters(), *model.buffers(), *batch, *self._owners.values()
+        elsewhere = *weights_of(model), *model.buffers(), *batch, *self._owners.values()
         self._skipped = {id(each): each for each in elsewhere}
         # Two iterations with little in common: each has half of the rows, and its own weights.
         rows = sandbox.batches.rows
@@ -120,7 +121,7 @@ class Attributes:
         return readings + [None] * (len(rounds) - len(readings))
 
     def _scale_weights(self, factor: float) -> None:
-        for weight in self._sandbox.model.parameters():
+        for weight in weights_of(self._sandbox.model):
             if weight.requires_grad and factor != 1:
                 weight.detach().mul_(factor)
 

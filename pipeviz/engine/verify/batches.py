@@ -43,6 +43,12 @@ class Batches:
         self._parts = by_path("input", x) | by_path("target", target)
         # A loss that names an input, to take a derivative by it, must be given that very one.
         self.named = named & {id(it) for it in tensors_in(x) if it.is_leaf and it.requires_grad}
+        # Found now, as a forward may call `requires_grad_()` on its batch.
+        self._copied = {
+            id(it)
+            for it in tensors_in(list(self._parts.values()))
+            if it.requires_grad or it.is_inference()
+        }
         self._has_data = {path: not _is_blank(part) for path, part in self._parts.items()}
 
     def was_blank(self, path: str) -> bool:
@@ -77,7 +83,9 @@ class Batches:
         """
         marked = [it.tensor for it in leaves(self._given).values() if isinstance(it, NoChunk)]
         # What is in a NoChunk may be state, and so lasts from one iteration to the next.
-        stand_ins = {id(it): it for it in marked if not any(map(_is_copied, tensors_in(it)))}
+        stand_ins = {
+            id(it): it for it in marked if self._copied.isdisjoint(map(id, tensors_in(it)))
+        }
         behind = {}
         for path, leaf in self._parts.items():
             if id(leaf) in stand_ins:
@@ -85,7 +93,7 @@ class Batches:
             stand_ins[id(leaf)] = leaf
             if id(leaf) in self.named:
                 behind[path], leaf.grad = leaf, None
-            elif isinstance(leaf, Tensor) and _is_copied(leaf):
+            elif id(leaf) in self._copied:
                 fresh = leaf.detach()
                 if leaf.requires_grad:
                     behind[path] = fresh.requires_grad_()
@@ -144,10 +152,6 @@ def _is_blank(value: Any) -> bool:
     with suppress(RuntimeError):  # some layouts and dtypes cannot be asked
         return isinstance(value, Tensor) and not value.any()
     return False
-
-
-def _is_copied(tensor: Tensor) -> bool:
-    return tensor.requires_grad or tensor.is_inference()
 
 
 def _is_unpadded(value: Any, dim: int) -> bool:

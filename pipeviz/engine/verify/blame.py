@@ -19,6 +19,7 @@ from pipeviz.engine.fidelity.state.contents import Contents
 from pipeviz.engine.fidelity.state.undoing import random_streams
 from pipeviz.engine.verify.calls import Calls, LayerCall, Tensors, hooked
 from pipeviz.engine.verify.closeness import Closeness
+from pipeviz.engine.verify.gradients import weights_of
 from pipeviz.engine.verify.report import Difference
 from pipeviz.engine.verify.training import Training, Way
 
@@ -114,7 +115,7 @@ class _Evidence:
         self._names = {module: name for name, module in model.named_modules()}
         layers = {layer for stage in pipe.partitions for layer in stage.children()}
         layers &= self._names.keys()
-        in_pipe = {id(each) for each in pipe.parameters()} | dict(pipe.named_parameters()).keys()
+        in_pipe = {id(each) for each in weights_of(pipe)} | dict(pipe.named_parameters()).keys()
         self.lost_weights = {
             name for name, each in model.named_parameters() if not {name, id(each)} & in_pipe
         }

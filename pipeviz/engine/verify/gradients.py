@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pipeviz.engine.fidelity.state.contents import LONGEST, Place, is_uninitialised, values_of_array
-from pipeviz.engine.fidelity.state.snapshot import refuse_lazy
+from pipeviz.engine.fidelity.state.snapshot import initialised_tensors, refuse_lazy
 from pipeviz.engine.fidelity.state.undoing import Marks
 from pipeviz.engine.fidelity.state.variables import places_beyond
 from pipeviz.engine.torch_internals import after_accumulation_hooks, gradient_hooks, leaf_edge
@@ -36,6 +36,11 @@ class TrainingMarks(Marks):
             self._gradients[tensor] = saved = _SavedGradient(tensor)
             saved.put_aside(tensor)
 
+    def add(self, root: Any) -> None:
+        """Remember all that one more object reaches, as it is now."""
+        for tensor in initialised_tensors(self.contents.add([root])):
+            self.note(tensor)
+
     def undo(self) -> None:
         super().undo()
         for tensor, saved in list(self._gradients.items()):
@@ -55,6 +60,11 @@ class TrainingMarks(Marks):
     def _give_back(self) -> None:
         for tensor, saved in list(self._gradients.items()):
             saved.give_back(tensor)
+
+
+def weights_of(module: nn.Module) -> Iterator[Tensor]:
+    """All of them. A model's own `parameters()` may leave some out, for the optimizer's sake."""
+    return nn.Module.parameters(module)
 
 
 def _refuse(layer: nn.Module, _: Any) -> None:

@@ -46,7 +46,7 @@ def notes(
     if not sandbox.model.training:
         yield "The model is in eval mode, so its training mode was not checked."
     elif resting := list(_in_eval_mode(sandbox.model)):
-        yield f"These are in eval mode, which train() would end: {few(resting)}."
+        yield f"These are in eval mode, and were checked only so: {few(resting)}."
     if closeness.is_coarse:
         yield f"In half precision, differences of up to {closeness.tolerance:.0%} pass as rounding."
     gradients = [

@@ -31,7 +31,8 @@ from pipeviz.engine.runtime.task_id import assigned
 from pipeviz.engine.runtime.workers import wait_for_interrupted_work
 from pipeviz.engine.skip.store import use_store
 from pipeviz.engine.verify.batches import GIVEN, Batches, Round
-from pipeviz.engine.verify.gradients import TrainingMarks
+from pipeviz.engine.verify.callbacks import meeting_callbacks
+from pipeviz.engine.verify.gradients import TrainingMarks, weights_of
 from pipeviz.engine.verify.names import part_names, variable_names
 from pipeviz.engine.verify.sums import Sums
 
@@ -41,13 +42,11 @@ def sandboxed(
     pipe: GPipe, x: Any, target: Any, loss_fn: LossFunction, model: nn.Module | None = None
 ) -> Iterator["Sandbox"]:
     """Whatever the block does to the model, the loss or the batch is undone when it ends."""
-    own = [*pipe.children(), *pipe.parameters(), *pipe.buffers(), pipe._model, pipe._sequential]
+    own = [*pipe.children(), *weights_of(pipe), *pipe.buffers(), pipe._model, pipe._sequential]
     refuse_lazy(own)
     roots = {"loss_fn": loss_fn, "model": model, "layers": own, "batch": without_marks((x, target))}
     marks = TrainingMarks(roots.values(), pipe.devices, stop_at=[pipe])
-    names = variable_names(marks.contents)
-    for name, root in roots.items():
-        names |= part_names(root, name)
+    names = {key: it for name, root in roots.items() for key, it in part_names(root, name).items()}
     with (
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -58,9 +57,8 @@ def sandboxed(
     ):
         try:
             named = set(map(id, Contents([loss_fn], [pipe], places_beyond).objects))
-            yield Sandbox(
-                pipe, Batches(pipe, x, target, marks, named), loss_fn, model, marks, names
-            )
+            batches = Batches(pipe, x, target, marks, named)
+            yield Sandbox(pipe, batches, loss_fn, model, marks, names)
         finally:
             wait_for_interrupted_work()  # or a layer would leave its mark afterwards
 
@@ -80,16 +78,17 @@ class Sandbox:
         self.pipe, self.batches, self.loss_fn, self.marks = pipe, batches, loss_fn, marks
         models = model, pipe._model, pipe._sequential, pipe
         self.model = next(each for each in models if each is not None)
-        self.names = names | part_names(self.model, "")  # by id
 
         scout = _Scout(marks)
         x, target, _ = batches.make()
-        with scout, uncompiled():
+        with scout, uncompiled(), meeting_callbacks(marks.contents.objects, marks.add):
             output = self.plain(x)
         scout.follow(output)
         self.read_by_layers = scout.read.copy()  # as opposed to the loss
-        with scout, uncompiled(), Sums() as sums:
+        callbacks = meeting_callbacks(marks.contents.objects, marks.add)
+        with scout, uncompiled(), Sums() as sums, callbacks:
             loss = self.loss(output, target)
+        self.names = variable_names(marks.contents) | names | part_names(self.model, "")  # by id
         self._note_weights_behind((output, loss))
         # Of the results that a gradient can pass through. A copy for a log does not count.
         nodes = walk(each.grad_fn for each in tensors_in((output, loss)))

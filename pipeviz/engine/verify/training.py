@@ -20,6 +20,7 @@ from pipeviz.engine.verify import moves
 from pipeviz.engine.verify.attributes import STREAMS, Attributes
 from pipeviz.engine.verify.batches import Round, by_path
 from pipeviz.engine.verify.closeness import without_fast_path
+from pipeviz.engine.verify.gradients import weights_of
 from pipeviz.engine.verify.sandbox import Sandbox
 from pipeviz.schedules.schedule import Schedule
 
@@ -38,7 +39,7 @@ class Training:
         self.sandbox, self.attributes = sandbox, Attributes(sandbox)
         pipe, model = sandbox.pipe, sandbox.model
         self._names = {id(each): name for name, each in _named_tensors(model)}
-        owned = {id(each) for each in (*pipe.parameters(), *model.parameters())}
+        owned = {id(each) for each in (*weights_of(pipe), *weights_of(model))}
         # The other leaves that may get a gradient: the loss's own, globals, closures.
         self.others: dict[str, Tensor] = {}
         for leaf in sandbox.marks.leaves():
@@ -87,7 +88,7 @@ class Training:
     def rounding_otherwise(self, x: Any, target: Any) -> dict[str, Any]:
         """The plain way, with each weight off in its last digits, and the loss scaled."""
         with torch.no_grad():
-            for weight in self.sandbox.model.parameters():
+            for weight in weights_of(self.sandbox.model):
                 if weight.requires_grad and weight.is_floating_point():
                     weight *= 1 + torch.finfo(weight.dtype).eps
         loss = self.sandbox.loss(self.sandbox.plain(x), target) * OTHER_SCALE
@@ -139,7 +140,7 @@ class Training:
     def _evaluated(self, way: Way) -> Values:
         """The output in eval mode, which has code of its own, and may read what training left."""
         sandbox = self.sandbox
-        is_copy = not set(sandbox.model.parameters()) <= set(sandbox.pipe.parameters())
+        is_copy = not set(weights_of(sandbox.model)) <= set(weights_of(sandbox.pipe))
         is_piped = way != self.plain and (is_copy or way == self.lockstep)  # step has no output
         run = sandbox.piped if is_piped else sandbox.plain
         module = sandbox.pipe if is_piped else sandbox.model

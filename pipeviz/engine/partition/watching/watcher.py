@@ -54,6 +54,11 @@ def watch(
 
     `inputs` are `(args, kwargs)`. `told` answers the glue's reads, if the whole batch has decided.
     """
+    if torch_internals.under_function_transform():
+        raise TypeError(
+            "pipeviz.pipeline cannot watch a forward inside torch.func. Transform "
+            "the model itself, which has the same weights, or use torch.autograd.grad on the pipe."
+        )
     with_variables = False
     while True:
         isolation = Isolation(model, blocks.of(model), with_variables=with_variables)
