@@ -278,3 +278,28 @@ def test_what_the_user_changes_after_an_interrupt_stays(layers, interruptible):
     assert not stuck_in[0].is_alive()
     assert not any(layer.training for layer in model)
     assert (notes.items[-1], norm.num_batches_tracked) == ("mine", 0)
+
+
+class Constraining(nn.Sequential):
+    def forward(self, x):
+        if not parametrize.is_parametrized(self[0]):
+            parametrize.register_parametrization(self[0], "weight", nn.Tanh())
+        return super().forward(x)
+
+
+def test_a_parametrization_that_the_first_forward_adds():
+    model = nn.Sequential(Constraining(linear()), linear())
+    plain, pipe = copy.deepcopy(model), pipeline(model)
+    for x, y in ((rows(), rows()), (rows(), rows())):
+        for runner in (pipe, plain):
+            squared_error(runner(x), y).backward()
+        assert_same(gradients(model), gradients(plain))
+    assert_same(model(x), plain(x))
+
+
+def test_step_refuses_such_a_parametrization_once():
+    """Adding it writes to the weight, which later recomputes need."""
+    pipe = pipeline(nn.Sequential(Constraining(linear()), linear()))
+    with pytest.raises(RuntimeError, match="run the model once first"):
+        pipe.step(rows(), rows(), squared_error)
+    assert pipe.step(rows(), rows(), squared_error).isfinite()

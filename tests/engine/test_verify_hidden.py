@@ -11,7 +11,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -466,3 +466,10 @@ def test_a_layer_that_makes_its_input_need_a_gradient():
     x = rows()
     assert pv.verify(pipeline(nn.Sequential(Fn(forces), linear())), x, rows(), nn.MSELoss())
     assert not x.requires_grad
+
+
+def test_a_batch_in_read_only_mappings():
+    batch = MappingProxyType({"parts": [MappingProxyType({"x": rows()})]})
+    for layer, is_right in ((nn.Tanh(), True), (nn.Softmax(0), False)):
+        model = nn.Sequential(Fn(lambda it: it["parts"][0]["x"]), layer, linear())
+        assert pv.verify(pipeline(model), batch, rows(), nn.MSELoss()).ok is is_right

@@ -252,7 +252,8 @@ class Recomputation(Generic[T]):
             what = "an input" if changed is None else f"a tensor of shape {list(changed.shape)}"
             raise RuntimeError(
                 f"{_CHANGED}: {what} changed after the forward, and the recompute needs its old "
-                "value. Call backward() before optimizer.step() or any other in-place update."
+                "value. Call backward() before optimizer.step() or any other in-place update. "
+                'If a layer makes the change, run the model once first, or pass checkpoint="never".'
             )
 
 

@@ -8,11 +8,13 @@ from collections.abc import Sequence, Set
 from contextlib import suppress
 from functools import cached_property
 from itertools import combinations
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from pipeviz.engine.containers import open_container
 from pipeviz.engine.fidelity.rows.layout import Rows, sequences_in
 from pipeviz.engine.fidelity.state.undoing import Marks
 from pipeviz.engine.gpipe import GPipe
@@ -107,9 +109,9 @@ class Batches:
                 if key in round.pads:
                     _pad(stand_ins[key].movedim(dim, 0))
             else:
-                entries = (copy.deepcopy(whole[at], dict(stand_ins)) for at in round.rows or ())
+                entries = (_copy(whole[at], dict(stand_ins)) for at in round.rows or ())
                 stand_ins[key] = type(whole)(entries)
-        x, target = copy.deepcopy(self._given, stand_ins)
+        x, target = _copy(self._given, stand_ins)
         return x, target, behind
 
     @cached_property
@@ -146,6 +148,15 @@ class Batches:
 def by_path(name: str, value: Any) -> dict[str, Any]:
     """All that a value holds, under names such as `input['mask']`."""
     return {name + path: leaf for path, leaf in leaves(without_marks(value)).items()}
+
+
+def _copy(value: Any, stand_ins: dict[int, Any]) -> Any:
+    """A deep copy around the stand-ins. `deepcopy` refuses read-only mappings, so they go first."""
+    if id(value) not in stand_ins and (opened := open_container(value)):
+        parts = [_copy(part, stand_ins) for part in opened.parts]
+        if type(value) is MappingProxyType:
+            stand_ins[id(value)] = opened.rebuild(parts)
+    return copy.deepcopy(value, stand_ins)
 
 
 def _is_blank(value: Any) -> bool:

@@ -209,11 +209,13 @@ def _bound_to(objects: Iterable[Any]) -> Iterator[Any]:
 
 
 def places_held(item: Any) -> Iterable[Place]:
-    """What a layer holds beyond attributes: in a generator, or a weight's cache."""
+    """What a layer holds beyond attributes: its class, a generator's state, a weight's cache."""
     if isinstance(item, torch.Generator) and not global_generators.is_default(item):
         return [Place(item.get_state, item.set_state, torch.equal)]
     if isinstance(item, nn.utils.parametrize.ParametrizationList):
         return [Place(lambda: nn.utils.parametrize, lambda _: None)]
+    if isinstance(item, nn.Module):  # a parametrization changes its layer's class
+        return [Place(partial(type, item), partial(setattr, item, "__class__"))]
     if item is nn.utils.parametrize:  # what `parametrize.cached()` keeps
         return [attribute(item, name) for name in torch_internals.PARAMETRIZE_CACHE]
     return ()

@@ -34,8 +34,6 @@ _TORCH_STATE = Tensor, nn.Module, torch.Generator, *_TRAINERS
 def places_beyond(item: Any) -> Iterator[Place]:
     """All that a run can change beside attributes: variables, generators and optimizers."""
     yield from places_held(item)
-    if isinstance(item, nn.Module):  # a parametrization changes its layer's class
-        yield attribute(item, "__class__")._replace(name="")
     if isinstance(item, (*_TRAINERS, *weakref.ProxyTypes)):
         yield from _leading_to(getattr(item, "__dict__", None))
     elif isinstance(item, weakref.ref):
