@@ -53,7 +53,7 @@ def llama_steps() -> list[Callable[[], Tensor]]:
 
 
 def resnet_cuts() -> list[Callable[[], object]]:
-    """ResNet-18 cut in the same four stages, by `pv.pipeline` and by PyTorch."""
+    """ResNet-18 cut in the same four stages, by `pv.pipeline` and by PyTorch; and its forward."""
     config = transformers.ResNetConfig(
         layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512], return_dict=False
     )
@@ -65,11 +65,14 @@ def resnet_cuts() -> list[Callable[[], object]]:
     return [
         lambda: pv.pipeline(model, images, cut=starts, devices="cpu"),
         lambda: pipelining.pipeline(copies.pop(), (images,), split_spec=spec),
+        lambda: model(images),
     ]
 
 
 def measure() -> Iterator[Figure]:
     steps = by_round(*timings(*llama_steps(), rounds=30))
     yield Figure("`step`, a small Llama cut by `pv.pipeline`", "one cut by hand", *steps, 1.05)
-    cuts = by_round(*timings(*resnet_cuts(), rounds=15, warm_up=1))
-    yield Figure("`pv.pipeline`, to cut ResNet-18", "`pipelining.pipeline`", *cuts, 0.2)
+    ours, theirs, forward = timings(*resnet_cuts(), rounds=15, warm_up=1)
+    work = "`pv.pipeline`, to cut ResNet-18"
+    yield Figure(work, "`pipelining.pipeline`", *by_round(ours, theirs), 0.2)
+    yield Figure(work, "one plain forward", *by_round(ours, forward))
