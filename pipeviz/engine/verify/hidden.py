@@ -11,7 +11,6 @@ from collections import Counter, deque
 from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import ContextVar
-from itertools import chain
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
@@ -35,9 +34,8 @@ class HiddenState:
         self._met: list[Any] = []  # kept, so that no new object gets one of their ids
         closed = [("", each) for each in contents.objects if _is_closed(each, contents)]
         for owner in contents.objects:
-            variables: Iterator[tuple[str, Any]]
-            variables = ((place.name, place.read()) for place in variables_of(owner))
-            variables = chain(variables, _closure_of(owner))
+            variables = [(place.name, place.read()) for place in variables_of(owner)]
+            variables += _closure_of(owner)
             closed += [(name, it) for name, it in variables if name and id(it) not in self._known]
         self._closed = {
             id(each): (name or names.get(id(each), type(each).__name__), each)
@@ -69,15 +67,12 @@ class HiddenState:
 
 def _closure_of(item: Any) -> Iterator[tuple[str, Any]]:
     """A library's hook may keep its state there. The compiler keeps only its caches."""
-    if type(item) is FunctionType and not item.__globals__.get("__name__", "").startswith(
-        "torch._"
-    ):
-        for name, cell in zip(item.__code__.co_freevars, item.__closure__ or (), strict=True):
-            with suppress(ValueError):  # it is empty
-                yield (
-                    type(cell.cell_contents).__name__ if name == "self" else name,
-                    cell.cell_contents,
-                )
+    if type(item) is not FunctionType or item.__globals__.get("__name__", "").startswith("torch._"):
+        return
+    for name, cell in zip(item.__code__.co_freevars, item.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it is empty
+            value = cell.cell_contents
+            yield type(value).__name__ if name == "self" else name, value
 
 
 def _is_closed(item: Any, contents: Contents) -> bool:
